@@ -1,0 +1,138 @@
+"""`dnnc.compile` and the function that it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dnnc.api import arguments
+from dnnc.api.autograd import Differentiated, Trainable, remember
+from dnnc.api.specialize import tile_shaping_dims
+from dnnc.errors import Error, located, unknown
+from dnnc.ir.expr import Symbol, Unresolved
+from dnnc.ir.graph import Graph
+from dnnc.ir.printer import print_graph
+from dnnc.ir.program import Function, Module
+from dnnc.passes.expand import expand
+from dnnc.passes.hoist import hoist
+from dnnc.runtime import transfer
+from dnnc.runtime.buffers import signature
+from dnnc.runtime.compiler import Kernel
+from dnnc.runtime.devices import INTERPRETING
+from dnnc.runtime.executable import Call, Executable
+from dnnc.tuning import session
+
+
+def compile(program: Module | Function) -> Compiled:
+    """A callable for a function, or for a module's only function or `@main`. Kernels are made at the first call."""
+    if not isinstance(program, Module | Function):
+        raise Error(f"compile takes a module or a function from dnnc.parse or dnnc.load, not a {type(program).__name__}")
+    function = program.entry if isinstance(program, Module) else program
+    names = {parameter.name.text for parameter in function.parameters}
+    return Compiled(function).bind(**{name: x for name, x in function.module.weights.items() if name in names})
+
+
+class Compiled:
+    """Call it with tensors, by position or by name. It returns one tensor or a tuple."""
+
+    def __init__(self, function: Function, bound: Mapping[str, torch.Tensor] | None = None) -> None:
+        self.function = function
+        self.kernels: list[Kernel] = []
+        """What the last call launched, in order."""
+        self._bound = dict(bound or {})
+        self.parameters = [parameter for parameter in function.parameters if parameter.name.text not in self._bound]
+        """Those that a call must give."""
+        self._graphs: dict[Hashable, Graph] = {}
+        self._structural_dims: set[str] = set()
+        self._executables: dict[Hashable, Any] = {}
+        self._constants: dict[Hashable, list[torch.Tensor]] = {}
+        self._calls: dict[Hashable, tuple[Call | Differentiated, list[torch.Tensor]]] = {}
+
+    def __repr__(self) -> str:
+        return f"<dnnc compiled @{self.function.name.text}({', '.join(p.name.text for p in self.parameters)})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.function, self._bound)
+
+    def __call__(self, /, *args: torch.Tensor, out: Any = None, **kwargs: torch.Tensor) -> Any:
+        tensors: Sequence[torch.Tensor] = args
+        if kwargs or len(args) != len(self.parameters):
+            tensors = arguments.in_order(self.function, self.parameters, args, kwargs)
+        outs = () if out is None else out if isinstance(out, tuple | list) else (out,)
+        key: Hashable
+        try:
+            needs_grad = torch.is_grad_enabled() and tuple([tensor.requires_grad for tensor in tensors])
+            out_key = outs and tuple(x if x is None else (signature([x]), x.requires_grad) for x in outs)
+            key = signature(tensors), needs_grad, out_key, session.chooser, INTERPRETING.get()
+            prepared = self._calls.get(key)
+        except (AttributeError, RuntimeError, TypeError):
+            key = prepared = None  # not plain tensors: preparing says which
+        call, constants = prepared or remember(self._calls, key, self._prepare(tensors, outs))
+        results = call([*tensors, *constants] if constants else tensors, outs)
+        self.kernels = call.kernels
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def bind(self, /, **tensors: torch.Tensor) -> Compiled:
+        """A function without these parameters. The tensors are copied, and what depends only on them is done once."""
+        parameters = {parameter.name.text: parameter for parameter in self.parameters}
+        for name in tensors.keys() - parameters.keys():
+            raise unknown("parameter", name, parameters, self.function.name.location)
+        arguments.bind_dims([parameters[name] for name in tensors], list(tensors.values()), partial=True)
+        return Compiled(self.function, self._bound | {name: x.detach().clone() for name, x in tensors.items()})
+
+    def specialize(self, tensors: Sequence[torch.Tensor], dims: Mapping[str, int]) -> tuple[Graph, dict[Symbol, int]]:
+        """The core graph for a tensor for every parameter, bound or not, and the sizes that stay arguments."""
+        bound = (dim for p in self.function.parameters if p.name.text in self._bound for dim in p.type.dims or ())
+        constants = {name for name, size in dims.items() if size == 0} | {dim for dim in bound if isinstance(dim, str)}
+        graph, sizes = self._expand(dims, constants)
+        return self._expand(dims, constants | tile_shaping_dims(graph, tensors, sizes))
+
+    def _expand(self, dims: Mapping[str, int], constants: set[str]) -> tuple[Graph, dict[Symbol, int]]:
+        while True:
+            values = {name: size for name, size in dims.items() if name in constants | self._structural_dims}
+            try:
+                if (key := frozenset(values.items())) not in self._graphs:
+                    self._graphs[key] = expand(self.function, values)
+                return self._graphs[key], {Symbol(name): size for name, size in dims.items() if name not in values}
+            except Unresolved as unresolved:
+                self._structural_dims |= unresolved.names
+
+    def _prepare(self, tensors: Sequence[torch.Tensor], outs: Sequence[Any]) -> tuple[Call | Differentiated, list[torch.Tensor]]:
+        function = self.function
+        given = dict(zip((parameter.name.text for parameter in self.parameters), tensors, strict=True)) | self._bound
+        everything = [given[parameter.name.text] for parameter in function.parameters]
+        dims = arguments.bind_dims(function.parameters, everything)
+        nearby = (x.device for x in (*outs, *self._bound.values()) if isinstance(x, torch.Tensor) and x.is_cuda)
+        device = arguments.find_device(self.parameters, tensors, next(nearby, None))
+        graph, sizes = self.specialize(everything, dims)
+        wanted = tuple(at for at, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled())
+        with located(function.name.location):
+            if outs:
+                arguments.check_outs(outs, graph.outputs, sizes, device)
+                if wanted or (torch.is_grad_enabled() and any(out is not None and out.requires_grad for out in outs)):
+                    raise Error("out= takes no part in autograd; leave it out, or call under torch.no_grad()")
+            graph, constants = self._fold_constants(graph, device)
+            if (key := (graph, wanted)) not in self._executables:
+                self._executables[key] = Trainable(graph, wanted) if wanted else Executable(graph)
+            executable, inputs = self._executables[key], [*tensors, *constants]
+            if wanted:
+                return Differentiated(executable, inputs, sizes, device), constants
+            return executable.prepare(inputs, outs, sizes, device, session.chooser), constants
+
+    def _fold_constants(self, graph: Graph, device: torch.device) -> tuple[Graph, list[torch.Tensor]]:
+        """The graph that a call runs, and the tensors that it takes after the call's own."""
+        if not self._bound:
+            return graph, []
+        if graph not in self._graphs:
+            self._graphs[graph, "setup"], self._graphs[graph] = hoist(graph, self._bound.keys())
+        setup = self._graphs[graph, "setup"]
+        if (key := (print_graph(setup, named=False), device)) not in self._constants:
+            with torch.inference_mode(False):
+                bound = [self._bound[x.name] for x in setup.inputs]
+                bound = [tensor if tensor.device == device else transfer.move(tensor, device) for tensor in bound]
+                self._constants[key] = bound + Executable(setup).prepare(bound, (), {}, device, session.chooser)(bound)
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()  # later calls may come on other streams
+        return self._graphs[graph], self._constants[key]

@@ -1,0 +1,261 @@
+"""The immutable graph of core ops. Values have a dtype and a shape; layout belongs to buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeAlias
+
+from dnnc.ir.dtypes import DType
+from dnnc.ir.expr import Index, Shape, Size, merge_digits, open_conditions, substitute, terms
+
+Number: TypeAlias = int | float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    dtype: DType
+    shape: Shape
+    operands: tuple[Node, ...]
+    name: str = field(default="", kw_only=True)
+    reach: int | None = field(default=None, kw_only=True)
+    """A bound on an integer value's magnitude, where one is known that is tighter than its dtype's."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name} {self.dtype}{list(self.shape)}>"
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    def attributes(self) -> dict[str, Any]:
+        """What the node's kind adds to the fields that all nodes have."""
+        return {f.name: getattr(self, f.name) for f in fields(self)[len(fields(Node)) :]}
+
+    def __add__(self, other: Operand) -> Node:
+        return _apply("add", self, other)
+
+    def __radd__(self, other: Number) -> Node:
+        return _apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Node:
+        return _apply("sub", self, other)
+
+    def __rsub__(self, other: Number) -> Node:
+        return _apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return _apply("mul", self, other)
+
+    def __rmul__(self, other: Number) -> Node:
+        return _apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return _apply("div", self, other)
+
+    def __rtruediv__(self, other: Number) -> Node:
+        return _apply("div", other, self)
+
+    def __neg__(self) -> Node:
+        return _apply("mul", self, -1)
+
+    def __lt__(self, other: Operand) -> Node:
+        return _apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Node:
+        return _apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return _apply("gt", self, other)
+
+    def __ge__(self, other: Operand) -> Node:
+        return _apply("ge", self, other)
+
+    def __and__(self, other: Operand) -> Node:
+        return _apply("and", self, other)
+
+
+Operand: TypeAlias = Node | Number
+
+
+def _apply(op: str, *operands: Operand) -> Node:
+    from dnnc.ir.maps import apply  # maps builds these nodes, so it imports this module first
+
+    return apply(op, *operands)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """A tensor as it travels: blocked and 4-bit values are views of one."""
+
+    engine: str | None = None
+    order: tuple[int, ...] | None = None
+    """The declared order of dims in memory. A call may bring other strides."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Node):
+    value: Number
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Iota(Node):
+    """The value of an expression over `axes_of(shape)` and the symbols."""
+
+    value: Size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Node):
+    """A scalar op, with NumPy broadcasting."""
+
+    op: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View(Node):
+    """The operand at `index`, or `fill` where a guard is negative. Both are over `axes_of(shape)`."""
+
+    index: Shape
+    guards: tuple[Size, ...] = ()
+    fill: Number = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """A monoid over `axes`, which stay with size 1. `Pick` takes the parts of its state."""
+
+    monoid: str
+    axes: tuple[int, ...]
+
+    @property
+    def extents(self) -> Shape:
+        return tuple(self.operands[0].shape[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(Node):
+    """The product of two matrices, summed in the node's dtype."""
+
+    precision: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Node):
+    """`body` run over the first dim of the sequences. `Pick` takes the stacked outputs, then the final states.
+
+    The operands, like the body's inputs, are the sequences, the states and the weights.
+    The body returns the next states, then its outputs.
+    """
+
+    body: Graph
+    sequences: int
+    states: int
+    steps: Size
+    reverse: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pick(Node):
+    """One result of a node that has several."""
+
+    which: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Custom(Node):
+    """The first operand, with a stated gradient for the second: `rule(cotangent, result, source)`.
+
+    With no rule it has no gradient.
+    """
+
+    rule: Callable[[Node, Node, Node], Node] | None
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    node: Node
+    order: tuple[int, ...] | None = None
+    """The order of dims in memory, outermost first. None leaves it to the compiler."""
+    engine: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    name: str
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+
+    def nodes(self) -> list[Node]:
+        return topological(output.node for output in self.outputs)
+
+    def rewrite(self, rule: Callable[[Node], Node], given: Mapping[Node, Node] | None = None) -> Graph:
+        roots = rewrite([output.node for output in self.outputs], rule, given)
+        return replace(self, outputs=tuple(replace(o, node=root) for o, root in zip(self.outputs, roots, strict=True)))
+
+
+def topological(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Node]:
+    """Every node that the roots depend on, operands first, looking no further than `leaves`."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if node not in leaves:
+                stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
+
+
+def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node], given: Mapping[Node, Node] | None = None) -> list[Node]:
+    """Rebuilds the roots from the leaves up. `given` replaces nodes outright, and `rule` sees every other one."""
+    new = dict(given or {})
+    for node in topological(roots, new):
+        if node not in new:
+            operands = tuple(new[operand] for operand in node.operands)
+            new[node] = rule(node if operands == node.operands else replace(node, operands=operands))
+    return [new[root] for root in roots]
+
+
+def axes_of(shape: Shape) -> tuple[Index, ...]:
+    return tuple(Index(f"i{dim}", extent) for dim, extent in enumerate(shape))
+
+
+def at(expressions: Iterable[Size], node: Node, index: Shape) -> Shape:
+    """Expressions over a node's own axes, at one index of that node."""
+    bindings = dict(zip(axes_of(node.shape), index, strict=True))
+    return tuple(merge_digits(substitute(expression, bindings)) for expression in expressions)
+
+
+def guards_at(view: View, index: Shape) -> tuple[Size, ...]:
+    return open_conditions(at(view.guards, view, index))
+
+
+def operand_index(node: Node, operand: Node, index: Shape, reduced: Shape = ()) -> Shape:
+    """Where a map, a view or a reduction reads `operand` for its own element at `index`."""
+    if isinstance(node, View):
+        return at(node.index, node, index)
+    if isinstance(node, Reduce):
+        along = dict(zip(node.axes, reduced, strict=True))
+        return tuple(along.get(dim, i) for dim, i in enumerate(index))
+    aligned = index[len(index) - operand.rank :]
+    return tuple(0 if extent == 1 else i for i, extent in zip(aligned, operand.shape, strict=True))
+
+
+def is_window(node: Node) -> bool:
+    """Whether this reduces a short, sliding neighbourhood: its view adds a reduced axis to a kept one."""
+    if not isinstance(node, Reduce) or not isinstance(view := node.operands[0], View):
+        return False
+    reduced = {axes_of(view.shape)[axis] for axis in node.axes}
+    unit_steps = [{atoms[0] for atoms, step in terms(i).items() if len(atoms) == abs(step) == 1} for i in view.index]
+    short = all(isinstance(extent, int) for extent in node.extents)
+    return short and any(used & reduced and used - reduced for used in unit_steps)

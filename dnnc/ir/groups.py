@@ -1,0 +1,57 @@
+"""A fused group: the part of a graph that one loop nest computes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dnnc.ir.expr import Index, Shape, indices, of
+from dnnc.ir.graph import Node, Reduce, topological
+
+
+class Element(NamedTuple):
+    """A node at an index over a group's axes."""
+
+    node: Node
+    at: Shape
+
+
+@dataclass(eq=False)
+class Group:
+    """The nest runs over the `kept` axes. Inside, each reduction and each write runs over at most one inner space.
+
+    Inner spaces of equal shape are one space, which is how softmax's sum and its result come to share a row.
+    """
+
+    axes: tuple[Index, ...]
+    """Those of the first write."""
+    kept: tuple[Index, ...]
+    spaces: dict[Shape, tuple[Index, ...]] = field(default_factory=dict)
+    windows: list[Index] = field(default_factory=list)
+    """The offsets of sliding reductions, which each element runs over by itself."""
+    writes: list[Element] = field(default_factory=list)
+    reductions: list[Element] = field(default_factory=list)
+    reads: list[Element] = field(default_factory=list)
+
+    def nodes(self) -> list[Node]:
+        """What it reads and computes, operands first."""
+        return topological((write.node for write in self.writes), {read.node for read in self.reads})
+
+    def space_of(self, element: Element) -> tuple[Index, ...]:
+        """The inner axes that a reduction or a write runs over."""
+        if isinstance(element.node, Reduce):
+            return self.spaces[without_ones(element.node.extents)]
+        return next((space for space in self.spaces.values() if indices(*element.at).intersection(space)), ())
+
+    def reduced_index(self, node: Reduce) -> Shape:
+        return spread(self.spaces[without_ones(node.extents)], node.extents)
+
+
+def without_ones(shape: Shape) -> Shape:
+    return tuple(extent for extent in shape if extent != 1)
+
+
+def spread(axes: tuple[Index, ...], shape: Shape) -> Shape:
+    """An index into `shape` with one of the axes for each dim that is longer than 1."""
+    remaining = iter(axes)
+    return tuple(0 if extent == 1 else of(next(remaining)) for extent in shape)

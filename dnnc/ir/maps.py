@@ -1,0 +1,103 @@
+"""Builds elementwise nodes: broadcasting, promotion, and integer arithmetic that cannot wrap."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import zip_longest
+
+from dnnc.errors import Error
+from dnnc.ir.dtypes import BOOL, F32, F64, S32, S64, DType
+from dnnc.ir.expr import Shape, Size
+from dnnc.ir.graph import Const, Iota, Map, Node, Operand
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+_BITWISE = frozenset({"and", "or", "shift_left", "shift_right"})
+_EXACT_ON_INTEGERS = frozenset({"add", "sub", "mul", "abs", "min", "max"})
+
+
+def as_node(operand: Operand) -> Node:
+    """A number takes the precision of whatever it is combined with."""
+    if isinstance(operand, Node):
+        return operand
+    if isinstance(operand, int) and abs(operand) < 2**63:
+        return Const(S32 if abs(operand) < 2**31 else S64, (), (), int(operand))
+    return Const(F32, (), (), float(operand))
+
+
+def size_as_node(size: Size) -> Node:
+    return as_node(size) if isinstance(size, int) else Iota(S64, (), (), size)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = []
+    for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
+        distinct = set(extents) - {1}
+        if len(distinct) > 1:
+            raise Error(f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        result.append(distinct.pop() if distinct else 1)
+    return tuple(reversed(result))
+
+
+def cast(x: Node, dtype: DType) -> Node:
+    """To an integer: round half to even, saturate, NaN gives 0. To a float: round to nearest even."""
+    if x.dtype is dtype:
+        return x
+    if isinstance(x, Const) and dtype.is_float and dtype.bits >= max(32, x.dtype.bits * x.dtype.is_float):
+        return Const(dtype, x.shape, (), float(x.value))
+    if isinstance(x, Const) and dtype.holds(x.dtype):
+        return Const(dtype, x.shape, (), x.value)
+    return Map(dtype, x.shape, (x,), "cast", reach=magnitude(x) if dtype.limits and dtype.holds(x.dtype) else None)
+
+
+def to_float(x: Node) -> Node:
+    return cast(x, F64 if x.dtype is F64 else F32)
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    """A scalar op, computed in f32 or better. Integer operands stay exact wherever the op allows."""
+    nodes = [as_node(operand) for operand in operands]
+    shape = broadcast_shapes(*(node.shape for node in nodes))
+    dtype = common_dtype(*nodes)
+    if op in _BITWISE and all(node.dtype is BOOL for node in nodes):
+        dtype = BOOL
+    elif not dtype.is_float and op in _EXACT_ON_INTEGERS:
+        sizes = [magnitude(node) for node in nodes]
+        reach = math.prod(sizes) if op == "mul" else sum(sizes) if op in ("add", "sub") else max(sizes)
+        if op in ("min", "max"):
+            return Map(dtype, shape, tuple(cast(node, dtype) for node in nodes), op, reach=reach)
+        return exact(lambda wide: Map(wide, shape, tuple(cast(node, wide) for node in nodes), op), reach, dtype)
+    elif not dtype.is_float and op not in COMPARISONS | _BITWISE:
+        dtype = F32
+    return Map(BOOL if op in COMPARISONS else dtype, shape, tuple(cast(node, dtype) for node in nodes), op)
+
+
+def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
+    a, b = as_node(chosen), as_node(otherwise)
+    dtype = common_dtype(a, b)
+    shape = broadcast_shapes(a.shape, b.shape, condition.shape)
+    result = Map(dtype, shape, (cast(condition, BOOL), cast(a, dtype), cast(b, dtype)), "select")
+    return result if dtype.is_float else replace(result, reach=max(magnitude(a), magnitude(b)))
+
+
+def magnitude(x: Node) -> int:
+    """A bound on the absolute value of an integer node."""
+    if isinstance(x, Const):
+        return abs(int(x.value))
+    assert x.dtype.limits is not None
+    return max(map(abs, x.dtype.limits)) if x.reach is None else x.reach
+
+
+def exact(compute: Callable[[DType], Node], reach: int, least: DType = S32) -> Node:
+    """Integer work whose result may be as large as `reach`, in a type that holds it. Past 64 bits it saturates."""
+    if reach < 2**63:
+        return replace(compute(least if reach < 2**31 else S64), reach=reach)
+    wrapped, rough = compute(S64), compute(F64)
+    overflowed = apply("abs", rough - wrapped) > 2.0**62
+    return where(overflowed, where(rough > 0, 2**63 - 1, Const(S64, (), (), -(2**63))), wrapped)
+
+
+def common_dtype(*nodes: Node) -> DType:
+    present = {node.dtype.arithmetic for node in nodes}
+    return next(dtype for dtype in (F64, F32, S64, S32) if dtype in present)

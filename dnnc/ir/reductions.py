@@ -1,0 +1,60 @@
+"""Builds reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from dnnc.ir.dtypes import S64, DType
+from dnnc.ir.expr import Shape, product
+from dnnc.ir.graph import Node, Number, Pick, Reduce
+from dnnc.ir.maps import cast, exact, magnitude, to_float
+from dnnc.ir.views import reshape
+
+_MOST_ELEMENTS = 2**40
+
+
+def identity(monoid: str, dtype: DType) -> tuple[Number, ...]:
+    """The state of a monoid over no elements.
+
+    `softmax` holds the maximum and the sum of `exp(x - maximum)`. Its maximum is never -inf, so that a row of
+    -inf sums to 0. `argmax` and `argmin` hold the value and its position.
+    """
+    low, high = dtype.limits or (-math.inf, math.inf)
+    if monoid == "softmax":
+        return torch.finfo(dtype.storage).min, 0
+    states = {"add": (0,), "mul": (1,), "max": (low,), "min": (high,), "argmax": (low, 2**62), "argmin": (high, 2**62)}
+    return states[monoid]
+
+
+def state_dtypes(monoid: str, dtype: DType) -> tuple[DType, ...]:
+    return (dtype, S64) if monoid.startswith("arg") else (dtype,) * len(identity(monoid, dtype))
+
+
+def reduce_state(monoid: str, x: Node, axes: Iterable[int]) -> tuple[Node, ...]:
+    """Every part of the monoid's state, with the reduced dims kept."""
+    axes = tuple(sorted(axes))
+    x = to_float(x) if monoid == "softmax" else cast(x, x.dtype.arithmetic)
+    shape = tuple(1 if dim in axes else extent for dim, extent in enumerate(x.shape))
+    node = Reduce(x.dtype, shape, (x,), monoid, axes)
+    return tuple(Pick(dtype, shape, (node,), which) for which, dtype in enumerate(state_dtypes(monoid, x.dtype)))
+
+
+def reduce(monoid: str, x: Node, axes: Iterable[int]) -> Node:
+    """`add`, `mul`, `min` or `max`, with the reduced dims kept. Exact on integers."""
+    axes = tuple(axes)
+    if x.dtype.is_float or monoid in ("min", "max"):
+        return reduce_state(monoid, x, axes)[0]
+    count = product(x.shape[axis] for axis in axes)
+    count = count if isinstance(count, int) else _MOST_ELEMENTS
+    reach = magnitude(x) * count if monoid == "add" else magnitude(x) ** min(count, 64)
+    return exact(lambda dtype: reduce_state(monoid, cast(x, dtype), axes)[0], reach, x.dtype.arithmetic)
+
+
+def sum_to(x: Node, shape: Shape) -> Node:
+    """The transpose of broadcasting a tensor of `shape` to `x`'s."""
+    aligned = (1,) * (x.rank - len(shape)) + shape
+    axes = [dim for dim, extent in enumerate(aligned) if extent != x.shape[dim]]
+    return reshape(reduce("add", x, axes) if axes else x, shape)

@@ -1,0 +1,1 @@
+"""A fused group and a config in, Triton source out."""

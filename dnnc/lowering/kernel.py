@@ -1,0 +1,181 @@
+"""The kernel IR: operations on tiles whose axes have names. Schedules build it, and one printer writes it out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from dnnc.ir.dtypes import DType
+from dnnc.ir.expr import Atom, Size, Symbol
+from dnnc.ir.graph import Number
+from dnnc.lowering.target import Buffer
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One dim of a tile. A tile's axes are in the order of their `position`."""
+
+    position: int
+    size: int
+
+
+Axes: TypeAlias = tuple[Axis, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    name: str
+    dtype: DType
+    axes: Axes = ()
+    depth: int = 0
+    """How many loops and branches enclose its definition."""
+
+
+@dataclass(frozen=True)
+class Literal:
+    text: str
+    """The number's repr, which unlike the number tells 0.0 from -0.0."""
+    dtype: DType
+    axes: Axes = ()
+    depth: int = 0
+
+    @staticmethod
+    def of(value: Number, dtype: DType) -> Literal:
+        return Literal(repr(float(value) if dtype.is_float else int(value)), dtype)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """0, 1, 2, ... along one axis."""
+
+    axes: Axes
+    dtype: DType
+    depth: int = 0
+
+
+Operand: TypeAlias = Value | Literal | Lanes
+
+
+@dataclass(frozen=True)
+class Address:
+    """`buffer + offset + displacement`, where the mask is true."""
+
+    buffer: Buffer
+    offset: Operand | None
+    displacement: int
+    alignment: int
+    """A number that divides every offset; 0 if there is no offset."""
+    mask: Operand | None
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [operand for operand in (self.offset, self.mask) if operand is not None]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Index arithmetic; with a bool result, the test `expression >= 0`."""
+
+    result: Value
+    expression: Size
+    atoms: Mapping[Atom, Operand]
+
+
+@dataclass(frozen=True)
+class Apply:
+    result: Value
+    op: str
+    operands: tuple[Operand, ...]
+
+
+@dataclass(frozen=True)
+class BlockId:
+    """The block's place in the grid; or, given a counter, in the order in which blocks started."""
+
+    result: Value
+    counter: Address | None = None
+
+
+@dataclass(frozen=True)
+class Load:
+    """Neighbouring elements, one for each result. With `waits`, it waits for other blocks to publish them."""
+
+    results: tuple[Value, ...]
+    address: Address
+    eviction: str = ""
+    waits: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    values: tuple[Operand, ...]
+    address: Address
+    eviction: str = ""
+    publishes: bool = False
+
+
+@dataclass(frozen=True)
+class Collapse:
+    result: Value
+    monoid: str
+    operand: Operand
+    axis: Axis
+
+
+@dataclass(frozen=True)
+class Contract:
+    """A matrix product over `axis`."""
+
+    result: Value
+    left: Operand
+    right: Operand
+    axis: Axis
+    precision: str
+
+
+@dataclass(frozen=True)
+class Relabel:
+    """The same tile, with its axes called `renamed`."""
+
+    result: Value
+    operand: Operand
+    renamed: Axes
+
+
+@dataclass
+class Loop:
+    """The `carried` values start as `initial` and become `following` after each pass. They outlive the loop."""
+
+    counter: Value
+    count: Operand
+    carried: tuple[Value, ...]
+    initial: tuple[Operand, ...]
+    following: tuple[Operand, ...] = ()
+    body: list[Op] = field(default_factory=list)
+
+
+@dataclass
+class Branch:
+    condition: Operand
+    body: list[Op] = field(default_factory=list)
+    otherwise: list[Op] = field(default_factory=list)
+
+
+Op: TypeAlias = Formula | Apply | BlockId | Load | Store | Collapse | Contract | Relabel | Loop | Branch
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    buffers: tuple[Buffer, ...]
+    sizes: Mapping[Symbol, Value]
+    body: list[Op]
+    blocks: Size
+    warps: int
+    wide: bool
+    """Whether indices need 64 bits."""
+
+
+def joint_axes(operands: Iterable[Operand]) -> Axes:
+    return tuple(sorted({axis for operand in operands for axis in operand.axes}, key=lambda axis: axis.position))

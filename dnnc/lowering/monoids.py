@@ -1,0 +1,81 @@
+"""Each monoid, written once as a function of plain folds.
+
+The same function then combines unrolled elements, the lanes of a tile, a loop's accumulator with its next elements,
+and the partial results of other blocks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from dnnc.ir.dtypes import BOOL, S64
+from dnnc.ir.expr import Size
+from dnnc.ir.graph import Reduce
+from dnnc.ir.reductions import identity, state_dtypes
+from dnnc.lowering.builder import Builder
+from dnnc.lowering.kernel import Axes, Axis, Literal, Operand, Value
+from dnnc.lowering.scalars import scalar_op
+
+State: TypeAlias = tuple[Operand, ...]
+
+_NAMES = {"add": "total", "mul": "product", "max": "top", "min": "bottom"}
+
+
+@dataclass(frozen=True)
+class Partial:
+    """States to combine: those where `mask` is true, and if there is an `axis`, along it."""
+
+    state: State
+    mask: Operand | None = None
+    axis: Axis | None = None
+
+
+def empty_state(node: Reduce) -> State:
+    dtypes = state_dtypes(node.monoid, node.dtype)
+    return tuple(map(Literal.of, identity(node.monoid, node.dtype), dtypes))
+
+
+def accumulators(node: Reduce, axes: Axes) -> list[Value]:
+    return [Value("running", dtype, axes) for dtype in state_dtypes(node.monoid, node.dtype)]
+
+
+def lift(builder: Builder, node: Reduce, x: Operand, position: Size) -> State:
+    """The state of a single element."""
+    if node.monoid.startswith("arg"):
+        return x, builder.apply("cast", builder.index(position), dtype=S64, name="position")
+    return (x, Literal.of(1, x.dtype)) if node.monoid == "softmax" else (x,)
+
+
+def combine(builder: Builder, node: Reduce, partials: Sequence[Partial]) -> State:
+    def fold(op: str, values: Sequence[Operand]) -> Operand:
+        by_axis: dict[Axis | None, list[Operand]] = {}
+        for value, partial in zip(values, partials, strict=True):
+            by_axis.setdefault(partial.axis, []).append(builder.select(partial.mask, value, *identity(op, value.dtype)))
+        folded = ((axis, chain(op, tiles)) for axis, tiles in by_axis.items())
+        return chain(op, [builder.collapse(op, tile, axis, _NAMES[op]) if axis else tile for axis, tile in folded])
+
+    def chain(op: str, values: Sequence[Operand]) -> Operand:
+        result = values[0]
+        for value in values[1:]:
+            result = builder.apply(op, result, value, name=_NAMES[op])
+        return result
+
+    values = [partial.state[0] for partial in partials]
+    if node.monoid in _NAMES:
+        return (fold(node.monoid, values),)
+    seconds = [partial.state[1] for partial in partials]
+    if node.monoid == "softmax":
+        top = chain("max", [fold("max", values), empty_state(node)[0]])
+        terms = []
+        for value, total in zip(values, seconds, strict=True):
+            weight = scalar_op(builder, "fast_exp", (builder.apply("sub", value, top, name="shifted"),), top.dtype, "exp")
+            terms.append(weight if isinstance(total, Literal) else builder.apply("mul", total, weight))
+        return top, fold("add", terms)
+    best = fold(node.monoid.removeprefix("arg"), values)
+    candidates = []
+    for value, position in zip(values, seconds, strict=True):
+        is_best, is_nan = builder.apply("eq", value, best, dtype=BOOL), builder.apply("ne", value, value, dtype=BOOL)
+        candidates.append(builder.select(builder.apply("or", is_best, is_nan), position, *identity("min", S64)))
+    return best, fold("min", candidates)

@@ -1,0 +1,147 @@
+"""A group together with its buffers: what a schedule needs to know of the computation's shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from dnnc.ir import expr
+from dnnc.ir.expr import Index, Size
+from dnnc.ir.graph import Map, Node, Pick, Scan
+from dnnc.ir.groups import Element, Group
+from dnnc.ir.printer import label_nodes, print_nodes
+from dnnc.lowering.builder import Builder
+from dnnc.lowering.emitter import Emitter, Point
+from dnnc.lowering.target import Buckets, Buffer, Target
+
+Band = tuple[Index, ...]
+"""Axes that are walked as one, from the outermost in memory to the innermost."""
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Buffer
+    offset: Size
+    elements: int
+    """How many distinct ones it touches."""
+    is_write: bool
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.buffer.dtype.itemsize
+
+
+def stride_along(offset: Size, axis: Index, buckets: Buckets) -> float:
+    """How far the first steps along `axis` move in memory. Two 4-bit values share a byte, which makes it 0.5."""
+    origin: dict[Index, Size] = dict.fromkeys(expr.indices(offset), 0)
+    start, one, two = (buckets.most(expr.substitute(offset, origin | {axis: steps})) for steps in range(3))
+    return abs(one - start) or abs(two - start) / 2
+
+
+def memory_order(offset: Size, axes: Sequence[Index], buckets: Buckets) -> Band:
+    """Outermost first. Axes that do not move the offset come before the others."""
+    return tuple(sorted(axes, key=lambda axis: -(stride_along(offset, axis, buckets) or float("inf"))))
+
+
+class Region:
+    """Its axes are the group's, put in memory order, with neighbours merged where every access allows."""
+
+    def __init__(self, name: str, group: Group, buffers: Mapping[Node, Buffer], buckets: Buckets, target: Target) -> None:
+        self.name, self.group, self.buckets, self.target = name, group, buckets, target
+        self.buffers = {element.node: buffers[element.node] for element in group.reads + group.writes}
+        self.accesses: list[Access] = []
+        self._parts: dict[Index, Size] = {}
+        self._strides: dict[tuple[Size, Index], float] = {}
+        if self.recurrence:
+            return
+        self.accesses = [self._access(read, False) for read in group.reads]
+        self.accesses += [self._access(write, True) for write in group.writes]
+        steps = (expr.indices(i) for read in group.reads for i in read.at)
+        self.sliding = {axis for axes in steps if axes.intersection(group.windows) for axis in axes}
+        """The axes that a window moves along, and the window's own."""
+        self.kept = self._band(group.kept)
+        self.spaces = {space: self._band(space) for space in group.spaces.values()}
+
+    @property
+    def recurrence(self) -> Scan | None:
+        first = self.group.writes[0].node
+        return first.operands[0] if isinstance(first, Pick) and isinstance(first.operands[0], Scan) else None
+
+    @cached_property
+    def major(self) -> list[Access]:
+        """The accesses that are large enough for their pattern to matter."""
+        most = max(access.elements for access in self.accesses)
+        return [access for access in self.accesses if access.elements * 4 > most]
+
+    @cached_property
+    def ops(self) -> int:
+        return sum(isinstance(node, Map) for node in self.group.nodes())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same for two regions that a config would serve alike."""
+        labels = label_nodes(self.group.nodes(), named=False)
+        lines = print_nodes((write.node for write in self.group.writes), {r.node for r in self.group.reads}, labels)
+        for node, buffer in self.buffers.items():
+            shape, strides = (list(map(self.buckets.most, sizes)) for sizes in (buffer.shape, buffer.strides))
+            lines.append(f"{labels[node]}: {buffer.dtype}{list(buffer.shape)} {shape} {strides} {buffer.aligned}")
+        return "\n".join(lines)
+
+    def extent(self, band: Sequence[Index]) -> Size:
+        return expr.product(axis.extent for axis in band)
+
+    def most(self, band: Sequence[Index]) -> int:
+        return self.buckets.most(self.extent(band))
+
+    def stride(self, access: Access, axis: Index) -> float:
+        if (key := (access.offset, axis)) not in self._strides:
+            self._strides[key] = stride_along(access.offset, axis, self.buckets)
+        return self._strides[key]
+
+    def fastest(self, access: Access) -> Index | None:
+        axes = (axis for band in (self.kept, *self.spaces.values()) for axis in band if self.stride(access, axis))
+        return min(axes, key=lambda axis: self.stride(access, axis), default=None)
+
+    def point(self, positions: Mapping[Index, Size]) -> Point:
+        """From positions along the region's axes to those along the group's."""
+        known = {axis: part for axis, part in self._parts.items() if expr.indices(part) <= positions.keys()}
+        return {axis: expr.substitute(part, positions) for axis, part in known.items()}
+
+    def emitter(self) -> Emitter:
+        return Emitter(Builder(self.buckets), {read.node: self.buffers[read.node] for read in self.group.reads})
+
+    def _access(self, element: Element, is_write: bool) -> Access:
+        buffer = self.buffers[element.node]
+        offset = buffer.offset(element.at)
+        visited = self.most(list(expr.indices(offset)))
+        return Access(buffer, offset, min(visited, self.buckets.most(buffer.span)), is_write)
+
+    def _band(self, axes: Sequence[Index]) -> Band:
+        if not axes:
+            return ()
+        # Pointwise kernels follow what they write, and reductions what they read.
+        leader = max(
+            self.accesses,
+            key=lambda a: (len(expr.indices(a.offset).intersection(axes)), a.elements, a.is_write != bool(self.group.spaces)),
+        )
+        band: list[Index] = []
+        self._parts |= {axis: expr.of(axis) for axis in axes}
+        for axis in memory_order(leader.offset, axes, self.buckets):
+            if band and (merged := self._merge(band[-1], axis)):
+                band[-1] = merged
+            else:
+                band.append(axis)
+        return tuple(band)
+
+    def _merge(self, outer: Index, inner: Index) -> Index | None:
+        merged = Index(f"{outer.name}{inner.name}", outer.extent * inner.extent)
+        parts = dict(zip((outer, inner), expr.unflatten(expr.of(merged), (outer.extent, inner.extent)), strict=True))
+        offsets = [expr.merge_digits(expr.substitute(access.offset, parts)) for access in self.accesses]
+        digits = (atom for offset in offsets for atoms in expr.terms(offset) for atom in atoms)
+        is_divided = any(isinstance(atom, expr.Digit) and merged in expr.indices(atom.base) for atom in digits)
+        if is_divided or self.sliding.intersection(parts):
+            return None
+        self.accesses = [Access(a.buffer, at, a.elements, a.is_write) for a, at in zip(self.accesses, offsets, strict=True)]
+        self._parts = {axis: expr.substitute(part, parts) for axis, part in self._parts.items()}
+        return merged

@@ -1,0 +1,93 @@
+"""How a block's lanes cover its piece of a row."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dnnc.ir import expr
+from dnnc.ir.expr import Size
+from dnnc.lowering.builder import Builder
+from dnnc.lowering.kernel import Axis
+from dnnc.lowering.region import Band, Region
+from dnnc.lowering.target import VECTOR_BYTES
+
+Chunk = tuple[Size, Axis | None]
+"""Positions in the row, and the tile axis that they run along."""
+
+_SHORTEST_RAGGED = 512
+
+
+def ragged_start(region: Region, band: Band) -> Size | None:
+    """Where each row starts in memory, if the rows are long and start or end off a vector's boundary."""
+    if len(band) != 1 or region.buckets.least(band[0].extent) < _SHORTEST_RAGGED:
+        return None
+    for access in region.major:
+        if access.buffer.aligned and expr.terms(access.offset).get((band[0],)) == 1:
+            start = access.offset - expr.of(band[0])
+            width = VECTOR_BYTES // access.buffer.dtype.itemsize
+            is_even = math.gcd(expr.content(start), expr.content(band[0].extent)) % width == 0
+            return start if not is_even and expr.indices(start) <= set(region.kept) else None
+    return None
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Each step takes `unroll` tiles, and the row's pieces take turns at steps.
+
+    A ragged row is walked from its first whole vector to its last, and its two ends are a small tile of their own.
+    """
+
+    builder: Builder
+    extent: Size
+    axis: Axis | None
+    unroll: int = 1
+    piece: Size = 0
+    pieces: Size = 1
+    ragged: tuple[Size, Axis | None] | None = None
+    """The row's start in memory, and the axis for its ends."""
+
+    @staticmethod
+    def edge_lanes(region: Region) -> int:
+        return 2 * VECTOR_BYTES // min(access.buffer.dtype.itemsize for access in region.major)
+
+    @property
+    def lanes(self) -> int:
+        return self.axis.size if self.axis else 1
+
+    @property
+    def steps(self) -> Size:
+        return expr.ceildiv(self.extent, self.lanes * self.unroll * self.pieces)
+
+    @property
+    def is_resident(self) -> bool:
+        most = self.builder.buckets.most
+        return most(self.extent) <= self.lanes * self.unroll * most(self.pieces)
+
+    def chunks(self, step: Size) -> list[Chunk]:
+        builder = self.builder
+        first = (step * self.pieces + self.piece) * self.unroll
+        count = min(self.unroll, math.ceil(builder.buckets.most(self.extent) / self.lanes))
+        places = [(first + chunk) * self.lanes + builder.lanes(self.axis) for chunk in range(count)]
+        if self.ragged is None:
+            return [(builder.variable("col", place, self.extent), self.axis) for place in places]
+        start, low, high, _ = self._vectors()
+        return [(self._position(low + at - start, (high - low - 1 - at,)), self.axis) for at in places]
+
+    def edges(self) -> list[Chunk]:
+        if self.ragged is None:
+            return []
+        start, low, high, width = self._vectors()
+        lane = self.builder.lanes(self.ragged[1])
+        at = low - width + lane + lane // width * (high - low) - start
+        return [(self._position(at, expr.open_conditions([at, self.extent - 1 - at, -self.piece])), self.ragged[1])]
+
+    def _vectors(self) -> tuple[Size, Size, Size, int]:
+        """The row's start, where its whole vectors begin and end, and their width."""
+        assert self.ragged is not None
+        start, axis = self.ragged
+        width = axis.size // 2 if axis else 1
+        return start, expr.ceildiv(start, width) * width, (start + self.extent) // width * width, width
+
+    def _position(self, value: Size, valid: tuple[Size, ...]) -> Size:
+        return self.builder.variable("col", value, self.extent, valid, inline=True)

@@ -1,0 +1,67 @@
+"""What lowering knows of the machine and of the call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dnnc.ir.dtypes import DType
+from dnnc.ir.expr import Shape, Size, Symbol, evaluate, merge_digits, product, total
+
+VECTOR_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of GPU. The defaults are an H100's; the interpreter runs the kernels made for it."""
+
+    name: str = "NVIDIA H100 80GB HBM3"
+    capability: int = 90
+    multiprocessors: int = 132
+    l2_bytes: int = 50 << 20
+    shared_bytes: int = 227 << 10
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    aligned: bool = True
+    """Whether it starts on a 16-byte boundary."""
+    zeroed: bool = False
+
+    @staticmethod
+    def dense(name: str, dtype: DType, shape: Shape, order: tuple[int, ...] | None = None) -> Buffer:
+        dims = list(range(len(shape)) if order is None else order)
+        strides = (product(shape[inner] or 1 for inner in dims[dims.index(dim) + 1 :]) for dim in range(len(shape)))
+        return Buffer(name, dtype, shape, tuple(strides))
+
+    def offset(self, index: Shape) -> Size:
+        return merge_digits(total(i * stride for i, stride in zip(index, self.strides, strict=True)))
+
+    @property
+    def span(self) -> Size:
+        return self.offset(tuple(extent - 1 for extent in self.shape)) + 1
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Each run-time size rounded up to a power of two. A kernel is right for all sizes up to these."""
+
+    ceilings: Mapping[Symbol, int]
+
+    def most(self, size: Size) -> int:
+        return evaluate(size, self.ceilings)
+
+    def least(self, size: Size) -> int:
+        return evaluate(size, {symbol: ceiling // 2 + 1 for symbol, ceiling in self.ceilings.items()})
+
+
+def next_power_of_two(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()

@@ -1,0 +1,189 @@
+"""Partitions a graph into groups.
+
+It walks from the results to the inputs and hands each node the indices at which its readers want it. A node is
+computed inside its readers unless it is a result, or that would repeat too much work; then it starts a group.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from dnnc.errors import Error
+from dnnc.ir.expr import Index, Shape, has_digits, indices, of, only_atom, product
+from dnnc.ir.graph import Dot, Graph, Input, Map, Node, Pick, Reduce, Scan, is_window, operand_index
+from dnnc.ir.groups import Element, Group, spread, without_ones
+
+_CHEAP_OPS = 32
+_MOST_REPEATS = 4
+_MOST_WINDOW_REPEATS = 11
+_MOST_WRITES = 8
+
+
+def fuse(graph: Graph) -> tuple[Graph, list[Group]]:
+    """The graph with a node of its own for each result, and its groups in the order in which they run."""
+    outputs, seen = [], set[Node](graph.inputs)
+    for output in graph.outputs:
+        node = output.node
+        outputs.append(replace(output, node=Map(node.dtype, node.shape, (node,), "cast")) if node in seen else output)
+        seen.add(node)
+    graph = replace(graph, outputs=tuple(outputs))
+    return graph, _Fuser(graph).run()
+
+
+class _Use(NamedTuple):
+    group: Group
+    at: Shape
+
+
+@dataclass(frozen=True)
+class _Ancestry:
+    """What lies between a node and the inputs."""
+
+    ops: int = 0
+    inputs: int = 0
+    """A bit for each input."""
+    reductions: frozenset[tuple[Shape, tuple[int, ...]]] = frozenset()
+    """The shapes and axes of the nearest reductions."""
+    has_window: bool = False
+
+
+class _Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = graph.nodes()
+        self.stored = {output.node for output in graph.outputs if not output.node.is_empty}
+        self.uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
+        self.groups: list[Group] = []
+        self.sinks: list[Group] = []
+        self.picks: dict[Node, list[Node]] = defaultdict(list)
+        self.ancestry = {node: _Ancestry(inputs=1 << bit) for bit, node in enumerate[Node](graph.inputs)}
+        for node in self.nodes:
+            if isinstance(node, Pick):
+                self.picks[node.operands[0]].append(node)
+            if node not in self.ancestry:
+                self.ancestry[node] = self._trace_ancestry(node)
+
+    def run(self) -> list[Group]:
+        for node in reversed(self.nodes):
+            results = self.picks.get(node, [node])
+            uses = list({use: None for result in results for use in self.uses[result]})
+            is_stored = not self.stored.isdisjoint(results)
+            if isinstance(node, Pick) or not (uses or is_stored):
+                continue
+            if isinstance(node, Dot):
+                raise Error("for now, matmul runs only in a scan's cell")
+            if isinstance(node, Input | Scan):
+                self._load(results)
+                if isinstance(node, Scan):
+                    self._start_recurrence(node, results)
+            elif self._can_inline(node, uses, is_stored):
+                for use in uses:
+                    use.group.writes += [Element(result, use.at) for result in results if result in self.stored]
+                    self._compute(node, use)
+            else:
+                self._load(results)
+                use = self._home(node, is_sink=not uses)
+                use.group.writes += [Element(r, use.at) for r in results if r in self.stored or self.uses[r]]
+                self._compute(node, use)
+        return self.groups[::-1]
+
+    def _trace_ancestry(self, node: Node) -> _Ancestry:
+        parents = [self.ancestry[operand] for operand in node.operands]
+        inputs = 0
+        for parent in parents:
+            inputs |= parent.inputs
+        if isinstance(node, Reduce) and not is_window(node):
+            return _Ancestry(0, inputs, frozenset([(node.operands[0].shape, node.axes)]))
+        return _Ancestry(
+            min(sum(parent.ops for parent in parents) + isinstance(node, Map), _CHEAP_OPS + 1),
+            inputs,
+            frozenset().union(*(parent.reductions for parent in parents)),
+            isinstance(node, Reduce) or any(parent.has_window for parent in parents),
+        )
+
+    def _can_inline(self, node: Node, uses: list[_Use], is_stored: bool) -> bool:
+        ancestry = self.ancestry[node]
+        in_one_group = len({use.group for use in uses}) == 1
+        if is_stored and not (len(uses) == 1 and _visits_once(node, uses[0], bool(ancestry.reductions))):
+            return False
+        if isinstance(node, Reduce) and not is_window(node):
+            same_rows = all(indices(*use.at) == indices(*uses[0].at) for use in uses)
+            return in_one_group and same_rows and all(_is_once_a_row(node, use) for use in uses)
+        if not isinstance(node, Map | Reduce):
+            return True
+        if ancestry.has_window and any(_window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):
+            return False
+        is_cheap = ancestry.ops <= _CHEAP_OPS and not ancestry.has_window
+        return is_cheap or (in_one_group and len(uses) <= _MOST_REPEATS)
+
+    def _load(self, results: list[Node]) -> None:
+        for result in results:
+            for group, index in self.uses[result]:
+                group.reads.append(Element(result, index))
+
+    def _home(self, node: Node, is_sink: bool) -> _Use:
+        """A new group; or, for a result that nothing reads, that of another such result of the same inputs."""
+        shape, own = without_ones(node.shape), self.ancestry[node]
+        for group in self.sinks if is_sink else ():
+            theirs = self.ancestry[group.writes[0].node]
+            alike = shape == tuple(axis.extent for axis in group.axes) and own.reductions == theirs.reductions
+            index = spread(group.axes, node.shape) if alike else ()
+            fits = alike and (not isinstance(node, Reduce) or is_window(node) or _is_once_a_row(node, _Use(group, index)))
+            if fits and own.inputs & theirs.inputs and len(group.writes) < _MOST_WRITES:
+                return _Use(group, index)
+        axes = tuple(Index(f"a{dim}", extent) for dim, extent in enumerate(shape))
+        self.groups.append(group := Group(axes, axes))
+        if is_sink:
+            self.sinks.append(group)
+        return _Use(group, spread(axes, node.shape))
+
+    def _start_recurrence(self, node: Scan, results: list[Node]) -> None:
+        self.stored.update(operand for operand in node.operands if not operand.is_empty)
+        writes, reads = [Element(result, ()) for result in results], [Element(x, ()) for x in node.operands]
+        self.groups.append(Group((), (), writes=writes, reads=reads))
+
+    def _compute(self, node: Node, use: _Use) -> None:
+        group, reduced = use.group, tuple[()]()
+        if isinstance(node, Reduce) and is_window(node):
+            offsets = [Index(f"w{len(group.windows) + at}", extent) for at, extent in enumerate(node.extents)]
+            group.windows += offsets
+            reduced = tuple(map(of, offsets))
+        elif isinstance(node, Reduce):
+            _keep_only(use)
+            shape = without_ones(node.extents)
+            names = (f"r{len(group.spaces)}_{dim}" for dim in range(len(shape)))
+            group.spaces.setdefault(shape, tuple(map(Index, names, shape)))
+            group.reductions.insert(0, Element(node, use.at))
+            reduced = group.reduced_index(node)
+        for operand in node.operands:
+            self.uses[operand][_Use(group, operand_index(node, operand, use.at, reduced))] = None
+
+
+def _keep_only(use: _Use) -> None:
+    """The first value that a group needs once a row says what its rows are."""
+    group, used = use.group, indices(*use.at)
+    if not group.spaces and (inner := tuple(axis for axis in group.axes if axis not in used)):
+        group.kept = tuple(axis for axis in group.axes if axis in used)
+        group.spaces[tuple(axis.extent for axis in inner)] = inner
+
+
+def _is_once_a_row(node: Node, use: _Use) -> bool:
+    group, used = use.group, indices(*use.at)
+    spans_rows = used == set(group.kept) if group.spaces else used <= set(group.axes)
+    return spans_rows and (not has_digits(*use.at) or product(a.extent for a in used) == product(node.shape))
+
+
+def _visits_once(node: Node, use: _Use, may_set_rows: bool) -> bool:
+    """Whether the group computes every element of the node, each in one place, so that it can store it in passing."""
+    axes = [only_atom(i) for i, extent in zip(use.at, node.shape, strict=True) if extent != 1]
+    extents = tuple(axis.extent if isinstance(axis, Index) else None for axis in axes)
+    if extents != without_ones(node.shape) or len(set(axes)) < len(axes) or any(i for i in use.at if isinstance(i, int)):
+        return False
+    if may_set_rows and set(axes) <= set(use.group.axes):
+        _keep_only(use)
+    return any(set(axes) == {*use.group.kept, *space} for space in [(), *use.group.spaces.values()])
+
+
+def _window_repeats(use: _Use) -> int:
+    return int(product(axis.extent for axis in indices(*use.at) if axis in use.group.windows))

@@ -1,0 +1,109 @@
+"""The gradient of each core op: from a node and its cotangent, the cotangent of one operand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from dnnc.errors import Error
+from dnnc.ir.expr import Index, Size, has_digits, indices, of, product, substitute, terms
+from dnnc.ir.graph import Const, Custom, Map, Node, Pick, Reduce, View, at, axes_of
+from dnnc.ir.maps import apply, where
+from dnnc.ir.reductions import reduce, sum_to
+from dnnc.ir.views import expand, own_index, reshape, reshape_index, view
+
+
+def _share(g: Node, y: Node, own: Node, other: Node) -> Node:
+    """min and max: a tie splits the gradient evenly."""
+    return where(apply("eq", own, other), g * 0.5, where(apply("eq", own, y), g, 0))
+
+
+def _power(op: str) -> Callable[..., Node]:
+    def rule(g: Node, y: Node, x: Node, exponent: Const) -> Node:
+        return g * exponent * apply(op, x, exponent.value - 1 if exponent.value else 0)
+
+    return rule
+
+
+# One rule for each operand, of the cotangent, the result and the operands. An op that is absent is a step function.
+_MAP_RULES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
+    "cast": (lambda g, y, x: g,),
+    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
+    "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
+    "min": (_share, lambda g, y, a, b: _share(g, y, b, a)),
+    "max": (_share, lambda g, y, a, b: _share(g, y, b, a)),
+    "select": (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)),
+    "abs": (lambda g, y, x: where(x > 0, g, where(x < 0, -g, 0)),),
+    "exp": (lambda g, y, x: g * y,),
+    "fast_exp": (lambda g, y, x: g * y,),
+    "expm1": (lambda g, y, x: g * apply("exp", x),),
+    "log": (lambda g, y, x: g / x,),
+    "sqrt": (lambda g, y, x: g / (2 * y),),
+    "pow": (_power("pow"), None),
+    "fast_pow": (_power("fast_pow"), None),
+    "tanh": (lambda g, y, x: g * (1 - y * y),),
+    "logistic": (lambda g, y, x: g * (y * (1 - y)),),
+    "softplus": (lambda g, y, x: g * apply("logistic", x),),
+    "erf": (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * apply("exp", -x * x),),
+    "sin": (lambda g, y, x: g * apply("cos", x),),
+    "cos": (lambda g, y, x: -g * apply("sin", x),),
+}
+
+
+def pull_back(node: Node, cotangent: Node, position: int) -> Node | None:
+    """None where no gradient flows to that operand."""
+    match node:
+        case Map():
+            rule = _MAP_RULES[node.op][position] if node.op in _MAP_RULES else None
+            return rule and sum_to(rule(cotangent, node, *node.operands), node.operands[position].shape)
+        case View():
+            return _fold(node, cotangent)
+        case Custom():
+            return node.rule(cotangent, node, node.operands[1]) if node.rule and position == 1 else None
+        case Pick(operands=(Reduce() as reduction,)):
+            return _spread(reduction, node, cotangent)
+    raise Error("matmul and scan have no gradient yet; detach their operands, or call under torch.no_grad()")
+
+
+def _spread(node: Reduce, result: Node, cotangent: Node) -> Node:
+    (x,) = node.operands
+    if node.monoid == "add":
+        return expand(cotangent, x.shape)
+    if node.monoid == "mul":
+        is_zero = apply("eq", x, 0)
+        nonzero = where(is_zero, 1, x)
+        other_zeros = reduce("add", where(is_zero, 1.0, 0.0), node.axes) - is_zero
+        return where(other_zeros > 0, 0, cotangent * reduce("mul", nonzero, node.axes) / nonzero)
+    assert node.monoid in ("min", "max"), "the primitives that use other monoids state their own gradients"
+    wins = where(apply("eq", x, result), 1.0, 0.0)
+    return wins * (cotangent / reduce("add", wins, node.axes))
+
+
+def _fold(node: View, cotangent: Node) -> Node:
+    """The transpose of a view, as a view and a sum: no atomics, so it is repeatable.
+
+    Each dim of the source is solved for the first axis in its index; the axes left over are summed.
+    """
+    (x,) = node.operands
+    same_count = product(x.shape) == product(node.shape) and not node.guards
+    if same_count and node.index == reshape_index(own_index(node.shape), node.shape, x.shape):
+        return reshape(cotangent, x.shape)
+    assert not has_digits(*node.index), "every other view is affine"
+    axes = axes_of(node.shape)
+    pivots = [min(indices(i), key=axes.index, default=None) for i in node.index]
+    summed = [axis for axis in axes if axis not in pivots and axis.extent != 1]
+    shape = (*x.shape, *(axis.extent for axis in summed))
+    here = own_index(shape)
+    solved: dict[Index, Size] = dict(zip(summed, here[x.rank :], strict=True))
+    guards: list[Size] = []
+    for target, source, pivot in zip(here, node.index, pivots, strict=False):
+        step = terms(source)[(pivot,)] if pivot else 0
+        distance = target - substitute(source - (step * of(pivot) if pivot else 0), {a: solved[a] for a in summed})
+        if pivot:
+            solved[pivot] = distance // step
+        guards += [-(distance % abs(step))] if pivot else [distance, -distance]
+    index = tuple(solved.get(axis, 0) for axis in axes)
+    gathered = view(cotangent, shape, lambda _: index, guards=[*guards, *at(node.guards, node, index)])
+    return reshape(reduce("add", gathered, range(x.rank, len(shape))) if summed else gathered, x.shape)

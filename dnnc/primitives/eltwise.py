@@ -1,0 +1,186 @@
+"""oneDNN's eltwise algorithms, and the unary ops that PyTorch adds."""
+
+from __future__ import annotations
+
+import math
+
+from dnnc.ir.graph import Custom, Node
+from dnnc.ir.maps import apply, where
+from dnnc.primitives.registry import primitive
+
+
+@primitive
+def abs_(x: Node) -> Node:
+    """`|x|`"""
+    return apply("abs", x)
+
+
+@primitive
+def clip(x: Node, alpha: float = -math.inf, beta: float = math.inf) -> Node:
+    """`x` held between `alpha` and `beta`."""
+    raised = x if alpha == -math.inf else where(x <= alpha, alpha, x)
+    return raised if beta == math.inf else where(raised > beta, beta, raised)
+
+
+@primitive
+def elu(x: Node, alpha: float = 1) -> Node:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    # The unused branch must not overflow: its gradient would be 0 * inf.
+    return where(x > 0, x, alpha * apply("expm1", where(x > 0, 0, x)))
+
+
+@primitive
+def exp(x: Node) -> Node:
+    """`e ** x`"""
+    return apply("exp", x)
+
+
+@primitive
+def gelu_erf(x: Node) -> Node:
+    """`x` times the normal distribution function of `x`."""
+    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+
+
+@primitive
+def gelu_tanh(x: Node) -> Node:
+    """`x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x ** 3)))`"""
+    # (1 + tanh(u)) / 2 is logistic(2 * u), which does not cancel for negative u.
+    scale = 2 * math.sqrt(2 / math.pi)
+    return x * apply("logistic", x * (scale + scale * 0.044715 * x * x))
+
+
+@primitive
+def hardsigmoid(x: Node, alpha: float = 1 / 6, beta: float = 0.5) -> Node:
+    """`alpha * x + beta`, held between 0 and 1."""
+    line = x * alpha + beta
+    return where(line <= 0, 0, where(line >= 1, 1, line))
+
+
+@primitive
+def hardswish(x: Node, alpha: float = 1 / 6, beta: float = 0.5) -> Node:
+    """`x * hardsigmoid(x)`"""
+    return x * hardsigmoid(x, alpha, beta)
+
+
+@primitive
+def linear(x: Node, alpha: float = 1, beta: float = 0) -> Node:
+    """`alpha * x + beta`"""
+    return x * alpha + beta
+
+
+@primitive
+def log(x: Node) -> Node:
+    """The natural logarithm."""
+    return apply("log", x)
+
+
+@primitive
+def logistic(x: Node) -> Node:
+    """`1 / (1 + exp(-x))`"""
+    return apply("logistic", x)
+
+
+@primitive
+def mish(x: Node) -> Node:
+    """`x * tanh(soft_relu(x))`"""
+    return x * apply("tanh", apply("softplus", x))
+
+
+@primitive
+def pow_(x: Node, alpha: float = 1, beta: float = 1) -> Node:
+    """`alpha * x ** beta`"""
+    return power(x, beta) * alpha
+
+
+@primitive
+def relu(x: Node, alpha: float = 0) -> Node:
+    """`x` where it is positive, else `alpha * x`."""
+    return where(x <= 0, x * alpha if alpha else 0, x)
+
+
+@primitive
+def round_(x: Node) -> Node:
+    """The nearest integer, with halves going to the even one."""
+    return apply("round", x) if x.dtype.is_float else x
+
+
+@primitive
+def soft_relu(x: Node, alpha: float = 1) -> Node:
+    """`log(1 + exp(alpha * x)) / alpha`"""
+    return apply("softplus", x * alpha) / alpha
+
+
+@primitive
+def sqrt(x: Node) -> Node:
+    """The square root."""
+    return apply("sqrt", x)
+
+
+@primitive
+def square(x: Node) -> Node:
+    """`x * x`"""
+    return x * x
+
+
+@primitive
+def swish(x: Node, alpha: float = 1) -> Node:
+    """`x * logistic(alpha * x)`"""
+    return x * apply("logistic", x * alpha)
+
+
+@primitive
+def tanh(x: Node) -> Node:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+@primitive
+def sin(x: Node) -> Node:
+    """The sine."""
+    return apply("sin", x)
+
+
+@primitive
+def cos(x: Node) -> Node:
+    """The cosine."""
+    return apply("cos", x)
+
+
+@primitive
+def floor(x: Node) -> Node:
+    """The greatest integer that is not above `x`."""
+    return apply("floor", x) if x.dtype.is_float else x
+
+
+@primitive
+def ceil(x: Node) -> Node:
+    """The least integer that is not below `x`."""
+    return apply("ceil", x) if x.dtype.is_float else x
+
+
+@primitive
+def sign(x: Node) -> Node:
+    """1, 0 or -1; 0 for NaN."""
+    return (x > 0) - (x < 0)
+
+
+@primitive
+def erf(x: Node) -> Node:
+    """The error function."""
+    return apply("erf", x)
+
+
+@primitive
+def detach(x: Node) -> Node:
+    """`x`, with no gradient."""
+    return Custom(x.dtype, x.shape, (x,), None)
+
+
+def power(x: Node, exponent: float) -> Node:
+    """`x ** exponent`, by cheaper and more exact means for the common exponents."""
+    if exponent in (1, 2, 3, 4):
+        return x if exponent == 1 else power(x, exponent - 1) * x
+    if exponent in (0.5, -0.5, -1):
+        root = x if exponent == -1 else apply("sqrt", x)
+        return root if exponent > 0 else 1 / root
+    return apply("pow", x, exponent)

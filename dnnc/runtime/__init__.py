@@ -1,0 +1,1 @@
+"""Plans, compiles and launches kernels, on a GPU or in the interpreter."""

@@ -1,0 +1,144 @@
+"""Evaluates a graph with PyTorch in float64: the plain twin that kernels are checked against."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dnnc.ir import expr
+from dnnc.ir.dtypes import BOOL, F32, DType
+from dnnc.ir.expr import Atom, Digit, Size, Symbol
+from dnnc.ir.graph import Const, Custom, Dot, Graph, Iota, Map, Node, Pick, Reduce, Scan, View, axes_of
+from dnnc.ir.reductions import identity
+
+_SCALAR_OPS: dict[str, Callable[..., torch.Tensor]] = {
+    **{"and": operator.and_, "or": operator.or_, "shift_left": operator.lshift, "shift_right": operator.rshift},
+    **{"min": torch.minimum, "max": torch.maximum, "select": torch.where, "logistic": torch.sigmoid},
+    **{"fast_exp": torch.exp, "fast_pow": torch.pow, "softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x))},
+    "fma": lambda a, b, c: a * b + c,
+}
+
+
+def evaluate(graph: Graph, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int]) -> list[torch.Tensor]:
+    """The results as float64, int64 or bool. Every declared rounding but those to f32 is kept."""
+    devices = [tensor.device for tensor in tensors]
+    device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+    inputs = [tensor.detach().to(device).to(_exact(x.dtype)) for x, tensor in zip(graph.inputs, tensors, strict=True)]
+    return _Evaluator(sizes, device).run(graph, inputs)
+
+
+def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
+    if dtype is BOOL:
+        return x != 0
+    if dtype.limits is None:
+        largest = torch.finfo(dtype.storage).max if dtype.bits == 8 else math.inf
+        return x.double() if dtype is F32 else x.double().clamp(-largest, largest).to(dtype.storage).double()
+    low, high = dtype.limits
+    if not x.is_floating_point():
+        return x.long().clamp(low, high)
+    rounded = x.round().nan_to_num(0).clamp(min=low)
+    return torch.where(rounded >= high, high, torch.where(rounded >= high, 0, rounded).long())
+
+
+def _exact(dtype: DType) -> torch.dtype:
+    return torch.float64 if dtype.is_float else torch.bool if dtype is BOOL else torch.int64
+
+
+class _Evaluator:
+    def __init__(self, sizes: Mapping[Symbol, int], device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
+
+    def run(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        nodes, results = graph.nodes(), [output.node for output in graph.outputs]
+        readers = Counter([*results, *(operand for node in nodes for operand in node.operands)])
+        values: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        for node in nodes:
+            if node not in values:
+                values[node] = self.node(node, [values[operand] for operand in node.operands])
+                readers.subtract(node.operands)
+                for operand in {operand for operand in node.operands if not readers[operand]}:
+                    del values[operand]
+        return [values[node] for node in results]
+
+    def node(self, node: Node, operands: list[Any]) -> Any:
+        shape = self.shape(node)
+        match node:
+            case Const():
+                return torch.full(shape, node.value, dtype=_exact(node.dtype), device=self.device)
+            case Iota():
+                return self.index(node.value, node).expand(shape)
+            case Map(op="cast"):
+                return round_to(operands[0], node.dtype)
+            case Map():
+                return (_SCALAR_OPS.get(node.op) or getattr(torch, node.op))(*operands)
+            case View():
+                return self.view(node, operands[0]).expand(shape)
+            case Reduce():
+                return [part.reshape(shape) for part in _reduce(node, operands[0])]
+            case Dot():
+                return operands[0] @ operands[1]
+            case Scan():
+                return self.scan(node, operands)
+            case Pick():
+                return operands[0][node.which]
+        assert isinstance(node, Custom)
+        return operands[0]
+
+    def shape(self, node: Node) -> list[int]:
+        return [expr.evaluate(extent, self.sizes) for extent in node.shape]
+
+    def index(self, size: Size, node: Node) -> torch.Tensor:
+        """An expression over a node's axes, as a tensor that broadcasts to the node."""
+
+        def value(atom: Atom) -> torch.Tensor | int:
+            if isinstance(atom, Digit):
+                quotient = self.index(atom.base, node) // self.index(atom.divisor, node)
+                return quotient if atom.modulus is None else quotient % self.index(atom.modulus, node)
+            if isinstance(atom, Symbol):
+                return self.sizes[atom]
+            dim = axes_of(node.shape).index(atom)
+            return torch.arange(self.shape(node)[dim], device=self.device).view(-1, *[1] * (node.rank - 1 - dim))
+
+        terms = (math.prod(map(value, atoms), start=k) for atoms, k in expr.terms(size).items())  # type: ignore[type-var]
+        return torch.as_tensor(sum(terms), device=self.device)
+
+    def view(self, node: View, source: torch.Tensor) -> torch.Tensor:
+        index = (self.index(i, node).clamp(0, extent - 1) for i, extent in zip(node.index, source.shape, strict=True))
+        result = source[tuple(index)]
+        for guard in node.guards:
+            result = torch.where(self.index(guard, node) >= 0, result, node.fill)
+        return result
+
+    def scan(self, node: Scan, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+        first_weight = node.sequences + node.states
+        sequences, state, weights = operands[: node.sequences], operands[node.sequences : first_weight], operands[first_weight:]
+        steps = expr.evaluate(node.steps, self.sizes)
+        returned = [output.node for output in node.body.outputs]
+        outputs = [
+            torch.empty((steps, *self.shape(x)), dtype=_exact(x.dtype), device=self.device)
+            for x in returned[node.states :] or returned[:1]
+        ]
+        for time in reversed(range(steps)) if node.reverse else range(steps):
+            results = self.run(node.body, [*(sequence[time] for sequence in sequences), *state, *weights])
+            state = results[: node.states]
+            for output, result in zip(outputs, results[node.states :] or results[:1], strict=True):
+                output[time] = result
+        return [*outputs, *state]
+
+
+def _reduce(node: Reduce, x: torch.Tensor) -> list[torch.Tensor]:
+    kept = [dim for dim in range(x.dim()) if dim not in node.axes]
+    rows = x.permute([*kept, *node.axes]).reshape(math.prod(x.shape[d] for d in kept), math.prod(x.shape[d] for d in node.axes))
+    if rows.shape[1] == 0:
+        return [rows.new_full(rows.shape[:1], part) for part in identity(node.monoid, node.dtype)]
+    if node.monoid == "softmax":
+        top = rows.amax(1).clamp(min=identity("softmax", node.dtype)[0])
+        return [top, (rows - top[:, None]).exp().sum(1)]
+    if node.monoid.startswith("arg"):
+        return list(rows.max(1) if node.monoid == "argmax" else rows.min(1))
+    return [getattr(rows, {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}[node.monoid])(1)]

@@ -1,0 +1,137 @@
+"""Runs generated kernels on CPU tensors, in Triton's interpreter, in a process that also compiles.
+
+Triton's own switch, TRITON_INTERPRET, is for the whole process and for good. This patches the language for one
+launch instead, and mends the places where the interpreter's numbers differ from a GPU's. It uses private names,
+which is why Triton's version is capped.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+LANGUAGE_LOCK = threading.RLock()
+"""Held while Triton's language is patched, and while anything compiles."""
+
+_Handle, _Builder = interpreter.TensorHandle, interpreter.InterpreterBuilder
+_STORED_AS_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2}
+_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{"tanh": np.tanh, "sin": np.sin, "cos": np.cos, "pow": np.power},
+    **{"rint": np.rint, "log1p": np.log1p, "expm1": np.expm1},
+}
+_INSTRUCTIONS: dict[str, Callable[..., Any]] = {"ex2.approx.ftz.f32": np.exp2, "lg2.approx.ftz.f32": np.log2}
+_stock_dot = _Builder.create_dot
+
+
+def run(function: JITFunction, blocks: int, types_: Sequence[str], arguments: Sequence[int]) -> None:
+    """Blocks run one after another, in order. Pointers are host addresses."""
+    with LANGUAGE_LOCK, _patched():
+        values = [_argument(tl.str_to_ty(name, None), value) for name, value in zip(types_, arguments, strict=True)]
+        program, builder = _rewritten(function.fn), interpreter.interpreter_builder
+        builder.set_grid_dim(blocks, 1, 1)
+        for block in range(blocks):
+            builder.set_grid_idx(block, 0, 0)
+            program(*values)
+
+
+def _argument(dtype: Any, value: int) -> Any:
+    return tl.tensor(_Handle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
+
+
+@cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@contextlib.contextmanager
+def _patched() -> Iterator[None]:
+    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    try:
+        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+        scope.set_attr(JITFunction, "__call__", lambda jitted, *args, **kw: _rewritten(jitted.fn)(*args, **kw))
+        scope.set_attr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
+        scope.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
+        scope.set_attr(tl, "inline_asm_elementwise", _instruction)
+        for name, method in _BUILDER_METHODS.items():
+            scope.set_attr(_Builder, name, method)
+        for name, function in _LIBDEVICE.items():
+            scope.set_attr(libdevice, name, _elementwise(function))
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        scope.restore()
+
+
+def _numbers(handle: Any) -> Any:
+    stored = _STORED_AS_BITS.get(handle.dtype.scalar.name)
+    return handle.data.view(stored).astype(np.float32) if stored else handle.data
+
+
+def _cast(_: Any, source: Any, dtype: Any, rounding: Any = None) -> Any:
+    numbers, scalar = _numbers(source), dtype.scalar
+    if scalar.is_fp8():
+        largest = float(ml_dtypes.finfo(_STORED_AS_BITS[scalar.name]).max)
+        numbers = numbers.clip(-largest, largest)
+    raw = interpreter._get_np_dtype(scalar)
+    return _Handle(numbers.astype(_STORED_AS_BITS.get(scalar.name, raw)).view(raw), scalar)
+
+
+def _dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+    a, b = (_Handle(_numbers(x), tl.float32) if x.dtype.scalar.name in _STORED_AS_BITS else x for x in (a, b))
+    return _stock_dot(builder, a, b, *rest)
+
+
+def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    return _Handle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
+
+
+_BUILDER_METHODS: dict[str, Callable[..., Any]] = {
+    **{"cast_impl": _cast, "create_fp_to_fp": _cast, "create_dot": _dot, "create_fma": _fma},
+    "create_maxnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmax),
+    "create_minnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmin),
+    # A scalar is an array of one element here, so joining two would give a matrix.
+    "create_join": lambda _, a, b: _Handle(np.stack([a.data, b.data], -1).reshape(_joined_shape(a.data.shape)), a.dtype.scalar),
+}
+
+
+def _joined_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (2,) if shape == (1,) else (*shape, 2)
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(x: Any, *others: Any) -> Any:
+        result = function(*(tl.cast(operand, x.dtype).handle.data for operand in (x, *others)))
+        shaped = max((x, *others), key=lambda operand: len(operand.shape))
+        return tl.tensor(_Handle(result.astype(x.handle.data.dtype), x.dtype), shaped.type)
+
+    return call
+
+
+def _instruction(text: Any, constraints: str, operands: Sequence[Any], *_: Any, **__: Any) -> Any:
+    function = _INSTRUCTIONS[str(getattr(text, "value", text)).split()[0]]
+
+    def flushed(x: Any) -> Any:
+        return np.where(abs(x) < np.finfo(np.float32).tiny, 0, x)
+
+    return _elementwise(lambda x: flushed(function(flushed(x))))(*operands)
+
+
+def _reduce_by_halves(reduction: Any, tensors: Sequence[Any]) -> list[Any]:
+    """The stock fallback calls the combiner once for every element."""
+    (tensor,), axis = reduction.unravel(tensors, reduction.axis)
+    data = tensor.handle.data
+    while data.shape[axis] > 1:
+        halves = (reduction.to_tensor(half, tensor.dtype) for half in np.split(data, 2, axis))
+        data = reduction.combine_fn.fn(*halves).handle.data
+    return [reduction.to_tensor(data if reduction.keep_dims else data.squeeze(axis), tensor.dtype)]

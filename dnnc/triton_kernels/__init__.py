@@ -1,0 +1,1 @@
+"""Hand-written building blocks that generated kernels call."""

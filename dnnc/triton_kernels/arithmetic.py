@@ -1,0 +1,66 @@
+"""Scalar functions that Triton lacks, or has only in a slower or less exact form."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def floor_divide(a, b):
+    """Rounds down where `//` rounds towards zero. `b` is positive."""
+    return tl.where(a < 0, a - b + 1, a) // b
+
+
+@triton.jit
+def divide_by_shared(x, divisor):
+    """A correctly rounded f32 division that pays for the reciprocal once a divisor (Markstein's correction)."""
+    size = tl.abs(divisor)
+    # Keep the reciprocal and the remainder normal. Scaling by a power of two is exact.
+    scale = tl.where(size < 2.0**-64, 2.0**64, tl.where(size > 2.0**64, 2.0**-64, 1.0))
+    divisor *= scale
+    reciprocal = tl.div_rn(tl.full(divisor.shape, 1.0, tl.float32), divisor)
+    quotient = x * reciprocal
+    remainder = tl.fma(quotient, divisor * -1.0, x)
+    return tl.where(tl.abs(remainder) > 0.0, tl.fma(remainder, reciprocal, quotient), quotient) * scale
+
+
+@triton.jit
+def logistic(x):
+    return 1.0 / (1.0 + tl.exp(0.0 - x))
+
+
+@triton.jit
+def softplus(x):
+    return tl.where(x > 0.0, x, 0.0) + libdevice.log1p(tl.exp(0.0 - tl.abs(x)))
+
+
+@triton.jit
+def _flushing(instruction: tl.constexpr, x):
+    return tl.inline_asm_elementwise(instruction, "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def fast_exp(x):
+    """Two instructions in place of five. A subnormal result becomes 0."""
+    return _flushing("ex2.approx.ftz.f32 $0, $1;", x * 1.4426950408889634)
+
+
+@triton.jit
+def fast_pow(base, exponent):
+    """For a positive, normal base."""
+    return _flushing("ex2.approx.ftz.f32 $0, $1;", exponent * _flushing("lg2.approx.ftz.f32 $0, $1;", base))

@@ -1,0 +1,32 @@
+"""Passes f32 values between blocks through zeroed memory. The data is its own flag, so no fence is needed."""
+
+import triton
+import triton.language as tl
+
+PATIENCE = tl.constexpr(1 << 24)
+"""Polls before a wait traps: several seconds."""
+
+
+@triton.jit
+def take_ticket(counter):
+    """This block's place in the order in which blocks started. Waiting for a lower ticket cannot hang."""
+    return tl.atomic_add(counter, 1, sem="relaxed")
+
+
+@triton.jit
+def publish(pointer, x, mask=None):
+    # The complement is 0 only for one NaN, which is sent as another.
+    word = ~tl.cast(x, tl.int32, bitcast=True)
+    tl.store(pointer, tl.where(word == 0, 1, word), mask=mask)
+
+
+@triton.jit
+def receive(pointer, mask):
+    words = tl.load(pointer, mask=mask, other=1, volatile=True)
+    polls = 0
+    while tl.max(tl.cast(words == 0, tl.int32)) != 0:
+        words = tl.load(pointer, mask=mask, other=1, volatile=True)
+        polls += 1
+        if polls == PATIENCE:
+            tl.inline_asm_elementwise("trap;", "=r", [], tl.int32, is_pure=False, pack=1)
+    return tl.cast(~words, tl.float32, bitcast=True)

@@ -1,0 +1,1 @@
+"""Finds the fastest config of a kernel by timing, and remembers it."""

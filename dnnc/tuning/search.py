@@ -1,0 +1,83 @@
+"""Times a region's most promising configs on scratch data, and checks that each gives the right result."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from dnnc.ir import expr
+from dnnc.lowering.region import Region
+from dnnc.lowering.schedules import Config
+from dnnc.lowering.target import Buffer
+from dnnc.runtime.buffers import Allocation
+from dnnc.runtime.checking import random_values, worst_error
+from dnnc.runtime.compiler import launchers
+from dnnc.runtime.executable import Sizes
+from dnnc.runtime.launch import Launches
+from dnnc.runtime.plan import lower
+from dnnc.tuning.measure import Timer
+
+CANDIDATES = 32
+_BATCH = 16
+_FINALISTS = 4
+_NOISE = 0.003
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What tuning one region found. Times are in microseconds."""
+
+    name: str
+    config: Config
+    before: float
+    after: float
+    bytes: int
+    timings: dict[Config, float]
+    """Of every candidate that was right."""
+
+
+def search(
+    region: Region,
+    candidates: Sequence[Config],
+    sizes: Sizes,
+    device: torch.device,
+    deadline: float,
+    on_progress: Callable[[int, int], None],
+) -> Outcome:
+    """The first candidate is the untuned choice, and the reference for the others."""
+    timer, generator = Timer(device), torch.Generator(device).manual_seed(0)
+    buffers = list(dict.fromkeys(region.buffers.values()))
+    tensors = {buffer: _scratch(buffer, sizes, generator) for buffer in buffers}
+    written = [region.buffers[write.node] for write in region.group.writes]
+    expected: list[torch.Tensor] = []
+    runs: dict[Config, Callable[[], None]] = {}
+    timings: dict[Config, float] = {}
+    for start in range(0, len(candidates), _BATCH):
+        if start and time.monotonic() > deadline:
+            break
+        lowered = {config: lower(region, config) for config in candidates[start : start + _BATCH]}
+        launchers([launch.kernel for launches in lowered.values() for launch in launches], device)
+        for done, (config, launches) in enumerate(lowered.items(), start + 1):
+            run = partial(Launches(launches, buffers, sizes, device), *tensors.values())
+            for buffer in written:
+                tensors[buffer].fill_(float("nan") if buffer.dtype.is_float else done % 2)
+            run()
+            expected = expected or [tensors[buffer].clone() for buffer in written]
+            if all(worst_error(tensors[b], want, b.dtype) <= 1 for b, want in zip(written, expected, strict=True)):
+                runs[config], timings[config] = run, timer.microseconds(run, 5)
+            on_progress(done, len(candidates))
+    default = candidates[0]
+    finals = {c: timer.microseconds(runs[c]) for c in [default, *sorted(timings, key=timings.__getitem__)[:_FINALISTS]]}
+    best = min(finals, key=lambda config: finals[config] * (1 if config == default else 1 + _NOISE))
+    return Outcome(region.name, best, finals[default], finals[best], sum(t.nbytes for t in tensors.values()), timings | finals)
+
+
+def _scratch(buffer: Buffer, sizes: Sizes, generator: torch.Generator) -> torch.Tensor:
+    """Random values with the buffer's strides and alignment."""
+    layout, offset = Allocation(buffer, sizes, generator.device), int(not buffer.aligned)
+    span = max(expr.evaluate(buffer.span, sizes), 0)
+    return random_values(buffer.dtype, [span + offset], generator).as_strided(layout.shape, layout.strides, offset)

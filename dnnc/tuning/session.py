@@ -1,0 +1,70 @@
+"""Which config a kernel gets: a stored winner, the result of a search while tuning is on, or the cost model's."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from dnnc.errors import Error
+from dnnc.lowering.region import Region
+from dnnc.lowering.schedules import Config, ranked_configs
+from dnnc.runtime.executable import Sizes
+from dnnc.tuning import search, store
+from dnnc.tuning.measure import require_gpu
+
+
+class Untuned:
+    """A chooser that times nothing. Plans are cached by chooser, so a new one makes calls look their configs up again."""
+
+    def __call__(self, region: Region, sizes: Sizes, device: torch.device) -> Config:
+        legal = ranked_configs(region)
+        stored = store.find(region, legal) if device.type != "cpu" else None
+        return stored or self.on_miss(region, legal, sizes, device)
+
+    def on_miss(self, region: Region, legal: list[Config], sizes: Sizes, device: torch.device) -> Config:
+        return legal[0]
+
+
+class Tuner(Untuned):
+    def __init__(self, budget: float, on_progress: Callable[[str, int, int], None]) -> None:
+        self.deadline, self.on_progress = time.monotonic() + budget, on_progress
+        self.outcomes: list[search.Outcome] = []
+
+    def on_miss(self, region: Region, legal: list[Config], sizes: Sizes, device: torch.device) -> Config:
+        if device.type != "cuda" or time.monotonic() > self.deadline or torch.cuda.is_current_stream_capturing():
+            return legal[0]
+
+        def report(done: int, total: int) -> None:
+            self.on_progress(region.name, done, total)
+
+        outcome = search.search(region, legal[: search.CANDIDATES], sizes, device, self.deadline, report)
+        store.save(region, outcome.config, outcome.after)
+        self.outcomes.append(outcome)
+        return outcome.config
+
+
+chooser = Untuned()
+"""For the whole process, since autograd runs backward passes in threads of its own."""
+
+
+@contextlib.contextmanager
+def tune(
+    budget: float = math.inf, on_progress: Callable[[str, int, int], None] = lambda *_: None
+) -> Iterator[list[search.Outcome]]:
+    """Tunes each kernel that is called inside and has no stored winner, until `budget` seconds have passed.
+
+    Gives a list that fills with what was found. `on_progress` gets a name, and the candidates done and in all.
+    """
+    global chooser
+    require_gpu("tuning")
+    if not isinstance(budget, int | float) or not budget > 0:
+        raise Error(f"the budget must be a positive number of seconds, not {budget!r}")
+    outer, chooser = chooser, Tuner(budget, on_progress)
+    try:
+        yield chooser.outcomes
+    finally:
+        chooser = outer if isinstance(outer, Tuner) else Untuned()
