@@ -1,3 +1,13 @@
+"""dnnc compiles graphs of DNN primitives to fused Triton kernels."""
+
+from dnnc import ops
 from dnnc.api.compiled import Compiled, compile
+from dnnc.api.eager import Typed
 from dnnc.api.loading import load, parse
 from dnnc.errors import Error
+from dnnc.frontends.jit import jit
+from dnnc.ir.program import Function, Module
+from dnnc.runtime.devices import interpret
+from dnnc.tuning.session import tune
+
+__all__ = ["Compiled", "Error", "Function", "Module", "Typed", "compile", "interpret", "jit", "load", "ops", "parse", "tune"]

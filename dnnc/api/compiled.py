@@ -13,7 +13,7 @@ from dnnc.api.specialize import tile_shaping_dims
 from dnnc.errors import Error, located, unknown
 from dnnc.ir.expr import Symbol, Unresolved
 from dnnc.ir.graph import Graph
-from dnnc.ir.printer import print_graph
+from dnnc.ir.printer import print_graph, print_item
 from dnnc.ir.program import Function, Module
 from dnnc.passes.expand import expand
 from dnnc.passes.hoist import hoist
@@ -44,6 +44,9 @@ class Compiled:
         self._bound = dict(bound or {})
         self.parameters = [parameter for parameter in function.parameters if parameter.name.text not in self._bound]
         """Those that a call must give."""
+        fixed = [parameter for parameter in function.parameters if parameter.name.text in self._bound]
+        self.bound_dims = arguments.bind_dims(fixed, [self._bound[p.name.text] for p in fixed], partial=True)
+        """The named dims that bound tensors fix."""
         self._graphs: dict[Hashable, Graph] = {}
         self._structural_dims: set[str] = set()
         self._executables: dict[Hashable, Any] = {}
@@ -79,13 +82,20 @@ class Compiled:
         parameters = {parameter.name.text: parameter for parameter in self.parameters}
         for name in tensors.keys() - parameters.keys():
             raise unknown("parameter", name, parameters, self.function.name.location)
-        arguments.bind_dims([parameters[name] for name in tensors], list(tensors.values()), partial=True)
+        for name, tensor in tensors.items():
+            with located(parameters[name].name.location):
+                arguments.require_tensor(tensor, print_item(parameters[name].name))
         return Compiled(self.function, self._bound | {name: x.detach().clone() for name, x in tensors.items()})
+
+    def with_bound(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A tensor for every parameter of the function, from those of a call."""
+        given = dict(zip((parameter.name.text for parameter in self.parameters), tensors, strict=True)) | self._bound
+        return [given[parameter.name.text] for parameter in self.function.parameters]
 
     def specialize(self, tensors: Sequence[torch.Tensor], dims: Mapping[str, int]) -> tuple[Graph, dict[Symbol, int]]:
         """The core graph for a tensor for every parameter, bound or not, and the sizes that stay arguments."""
-        bound = (dim for p in self.function.parameters if p.name.text in self._bound for dim in p.type.dims or ())
-        constants = {name for name, size in dims.items() if size == 0} | {dim for dim in bound if isinstance(dim, str)}
+        bound = {dim for p in self.function.parameters if p.name.text in self._bound for dim in p.type.dims or ()}
+        constants = {name for name, size in dims.items() if size == 0 or name in bound}
         graph, sizes = self._expand(dims, constants)
         return self._expand(dims, constants | tile_shaping_dims(graph, tensors, sizes))
 
@@ -100,9 +110,7 @@ class Compiled:
                 self._structural_dims |= unresolved.names
 
     def _prepare(self, tensors: Sequence[torch.Tensor], outs: Sequence[Any]) -> tuple[Call | Differentiated, list[torch.Tensor]]:
-        function = self.function
-        given = dict(zip((parameter.name.text for parameter in self.parameters), tensors, strict=True)) | self._bound
-        everything = [given[parameter.name.text] for parameter in function.parameters]
+        function, everything = self.function, self.with_bound(tensors)
         dims = arguments.bind_dims(function.parameters, everything)
         nearby = (x.device for x in (*outs, *self._bound.values()) if isinstance(x, torch.Tensor) and x.is_cuda)
         device = arguments.find_device(self.parameters, tensors, next(nearby, None))

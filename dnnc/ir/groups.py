@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dnnc.ir.expr import Index, Shape, indices, of
-from dnnc.ir.graph import Node, Reduce, topological
+from dnnc.ir.graph import Node, Reduce, operand_index, topological
 
 
 class Element(NamedTuple):
@@ -14,6 +14,11 @@ class Element(NamedTuple):
 
     node: Node
     at: Shape
+
+    @property
+    def reduce(self) -> Reduce:
+        assert isinstance(self.node, Reduce)
+        return self.node
 
 
 @dataclass(eq=False)
@@ -45,6 +50,11 @@ class Group:
 
     def reduced_index(self, node: Reduce) -> Shape:
         return spread(self.spaces[without_ones(node.extents)], node.extents)
+
+    def reduced_element(self, reduction: Element) -> Element:
+        """What a reduction reads, over its inner space."""
+        node = reduction.reduce
+        return Element(node.operands[0], operand_index(node, node.operands[0], reduction.at, self.reduced_index(node)))
 
 
 def without_ones(shape: Shape) -> Shape:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from dnnc.ir.graph import Graph, Map, Node, topological
+from dnnc.ir.groups import Group
 from dnnc.ir.program import Argument, Call, Function, FunctionName, Item, Name, Statement, Type, Word
 
 
@@ -58,6 +59,19 @@ def print_graph(graph: Graph, named: bool = True) -> str:
     inputs = ", ".join(f"{labels[node]}: {_shaped(node)}" for node in graph.inputs)
     body = [*print_nodes(roots, set(graph.inputs), labels), f"return {', '.join(labels[root] for root in roots)}"]
     return "\n  ".join([f"graph({inputs}) {{", *body]) + "\n}\n"
+
+
+def print_groups(groups: Sequence[Group]) -> str:
+    labels = label_nodes(node for group in groups for node in group.nodes())
+    texts = []
+    for group in groups:
+        read = dict.fromkeys(element.node for element in group.reads)
+        written = [element.node for element in group.writes]
+        loops = "".join(f" over {[axis.extent for axis in axes]}" for axes in (group.kept, *group.spaces.values()))
+        head = f"group({', '.join(f'{labels[node]}: {_shaped(node)}' for node in read)}){loops} {{"
+        body = [*print_nodes(written, read, labels), f"store {', '.join(labels[node] for node in written)}"]
+        texts.append("\n  ".join([head, *body]) + "\n}\n")
+    return "\n".join(texts)
 
 
 def label_nodes(nodes: Iterable[Node], named: bool = True) -> dict[Node, str]:

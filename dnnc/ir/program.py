@@ -94,6 +94,15 @@ class Function:
     def __repr__(self) -> str:
         return f"<dnnc function @{self.name.text}>"
 
+    def callees(self) -> list[str]:
+        items = (item for statement in self.statements for call in statement.calls for item in call.items())
+        return list(dict.fromkeys(item.text for item in items if isinstance(item, FunctionName)))
+
+    def with_callees(self) -> list[Function]:
+        """Everything that it takes to print this function, itself last."""
+        needed = {f.name.text: f for name in self.callees() for f in self.module[name].with_callees()}
+        return [*needed.values(), self]
+
     @property
     def dim_names(self) -> list[str]:
         dims = (dim for parameter in self.parameters for dim in parameter.type.dims or ())

@@ -24,17 +24,12 @@ def arguments_of(statement: Statement, position: int) -> tuple[Argument, ...]:
 def verify(module: Module, primitives: Primitives) -> None:
     for function in module.values():
         _verify_function(function, primitives)
-    callees = {name: _callees(function) for name, function in module.items()}
+    callees = {name: function.callees() for name, function in module.items()}
     try:
         graphlib.TopologicalSorter(callees).prepare()
     except graphlib.CycleError as error:
         cycle = error.args[1]
         raise Error(f"functions may not recur: {' -> '.join(map(repr, cycle))}", module[cycle[0]].name.location) from None
-
-
-def _callees(function: Function) -> set[str]:
-    items = (item for statement in function.statements for call in statement.calls for item in call.items())
-    return {item.text for item in items if isinstance(item, FunctionName)}
 
 
 def _verify_function(function: Function, primitives: Primitives) -> None:

@@ -90,6 +90,9 @@ class Builder:
         used = sorted(expr.indices(*index), key=str)
         return tuple(dict.fromkeys(test for variable in used for test in self._validity.get(variable, ())))
 
+    def valid(self, *index: Size) -> Operand | None:
+        return self.mask(self.validity(*index))
+
     def index(self, value: Size, name: str = "index") -> Operand:
         if isinstance(value, int):
             self._wide |= abs(value) > _NARROW_LIMIT
@@ -126,6 +129,13 @@ class Builder:
     def contract(self, left: Operand, right: Operand, axes: Axes, axis: Axis, precision: str) -> Operand:
         key = (left, right, axis, precision)
         return self._emit((*key, axes), "product", F32, [left, right], lambda r: ir.Contract(r, *key), axes)
+
+    def gather(self, operand: Operand, axis: Axis, position: Size) -> Operand:
+        """Picks from a tile that runs along `axis` alone."""
+        if not operand.axes:
+            return operand
+        key = (operand, self.index(position, "place"))
+        return self._emit((*key, axis), "gathered", operand.dtype, key, lambda r: ir.Gather(r, *key), key[1].axes)
 
     def relabel(self, operand: Value, renamed: Axes) -> Operand:
         if renamed == operand.axes:

@@ -135,6 +135,15 @@ class Contract:
 
 
 @dataclass(frozen=True)
+class Gather:
+    """The elements of a tile with one axis, at a tile of positions."""
+
+    result: Value
+    operand: Operand
+    positions: Operand
+
+
+@dataclass(frozen=True)
 class Relabel:
     """The same tile, with its axes called `renamed`."""
 
@@ -162,7 +171,8 @@ class Branch:
     otherwise: list[Op] = field(default_factory=list)
 
 
-Op: TypeAlias = Formula | Apply | BlockId | Load | Store | Collapse | Contract | Relabel | Loop | Branch
+Definition: TypeAlias = Formula | Apply | BlockId | Collapse | Contract | Gather | Relabel
+Op: TypeAlias = Definition | Load | Store | Loop | Branch
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import keyword
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -112,7 +113,8 @@ class _Printer:
         if isinstance(operand, Literal):
             if operand.text == "-0.0":  # tl.full makes every zero positive
                 return f"(tl.full({shape}, 0.0, {self.type(operand.dtype)}) * -1.0)"
-            dtype = "tl.int64" if abs(float(operand.text)) >= 2**31 and operand.dtype is S32 else self.type(operand.dtype)
+            is_wide_index = operand.dtype is S32 and not -(2**31) <= int(operand.text) < 2**31
+            dtype = "tl.int64" if is_wide_index else self.type(operand.dtype)
             return f"tl.full({shape}, {self.text(operand)}, {dtype})"
         return self.text(operand) if operand.axes == axes else f"tl.broadcast_to({self.text(operand, axes)}, {shape})"
 
@@ -149,7 +151,7 @@ class _Printer:
             filled = (self.filled(value, target.axes) for target, value in zip(targets, values, strict=True))
             yield f"{', '.join(map(self.text, targets))} = {', '.join(filled)}"
 
-    def expression(self, op: ir.Formula | ir.Apply | ir.BlockId | ir.Collapse | ir.Contract | ir.Relabel) -> str:
+    def expression(self, op: ir.Definition) -> str:
         axes = op.result.axes
         match op:
             case ir.Formula():
@@ -168,6 +170,11 @@ class _Printer:
                 factors = self.arranged(left, (axes[0], op.axis)), self.arranged(right, (op.axis, axes[1]))
                 precision = "ieee" if op.precision == "f32" else op.precision
                 return f'tl.dot({factors[0]}, {factors[1]}, input_precision="{precision}")'
+            case ir.Gather():
+                if len(axes) == 1:
+                    return f"tl.gather({self.text(op.operand)}, {self.text(op.positions)}, 0)"
+                places = f"tl.reshape({self.text(op.positions)}, [{math.prod(axis.size for axis in axes)}])"
+                return f"tl.reshape(tl.gather({self.text(op.operand)}, {places}, 0), {[axis.size for axis in axes]})"
             case ir.Relabel():
                 return self.text(op.operand) if op.renamed == axes else f"tl.trans({self.text(op.operand)})"
 

@@ -108,6 +108,18 @@ class Region:
         known = {axis: part for axis, part in self._parts.items() if expr.indices(part) <= positions.keys()}
         return {axis: expr.substitute(part, positions) for axis, part in known.items()}
 
+    def point_at(self, band: Band, position: Size) -> Point:
+        return self.point(self.positions(band, position))
+
+    def positions(self, band: Band, position: Size) -> dict[Index, Size]:
+        """Along each axis of a band, from a row-major position in it."""
+        return dict(zip(band, expr.unflatten(position, [axis.extent for axis in band]), strict=True))
+
+    def writes(self, space: Band, points: Sequence[Point]) -> list[tuple[Element, Buffer, Point]]:
+        """The writes over one of the group's inner spaces, or over none, at each of the points."""
+        elements = [write for write in self.group.writes if self.group.space_of(write) == space]
+        return [(write, self.buffers[write.node], point) for point in points for write in elements]
+
     def emitter(self) -> Emitter:
         return Emitter(Builder(self.buckets), {read.node: self.buffers[read.node] for read in self.group.reads})
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 
-from dnnc.ir.dtypes import BOOL, DType
+from dnnc.ir.dtypes import BOOL, F32, DType
+from dnnc.ir.graph import Map, Node, Reduce
 
 _F32_SLACK = 1e-4
+_F64_SLACK = 1e-11
+_TIE_SHARE = 0.002
+_PIECE = 1 << 24
 
 
 def random_values(dtype: DType, shape: Sequence[int], generator: torch.Generator) -> torch.Tensor:
@@ -21,25 +26,41 @@ def random_values(dtype: DType, shape: Sequence[int], generator: torch.Generator
     return (values.abs() / 64 + 1 / 256 if values.numel() == 1 else values).to(dtype.storage)
 
 
-def worst_error(got: torch.Tensor, expected: torch.Tensor, dtype: DType, exact: bool = False) -> float:
-    """The largest difference, as a share of what is allowed: 1 or less passes.
+class Tolerance:
+    """How far two right results of a computation may lie apart.
 
-    A float may be off by two of its last places, plus f32's share of the values' typical size. An integer that was
-    rounded from a float may be off by one, rarely, where the float lay next to a tie.
+    Integer work is exact. A float may be off by two of its last places, plus f32's share of the values' typical size.
+    Where a float is rounded to an integer, or to a narrow type on the way, one next to a tie may go either way, so a
+    few elements may be further off.
     """
-    if got.numel() == 0:
-        return 0
-    got = got.to(expected.device)
-    if not dtype.is_float:
-        differs = got != expected
-        if exact or not differs.any():
-            return float("inf") if differs.any() else 0
-        difference = (got.double() - expected.double()).abs() / (1 + _F32_SLACK * expected.double().abs())
-        return max(difference.max().item(), (differs.sum().item() - 1) / (0.01 * got.numel()) * (dtype.bits <= 8))
-    got, expected = got.double(), expected.double()
-    limits = torch.finfo(dtype.storage)
-    slack = _F32_SLACK if dtype.bits < 64 else 1e-11
-    size = expected.abs().nan_to_num(0, posinf=0)
-    allowed = (2 * limits.eps + slack) * size + slack * size.mean() + 2 * limits.eps * limits.tiny
-    same = (got == expected.to(dtype.storage).double()) | (got.isnan() & expected.isnan())
-    return torch.where(same, 0, ((got - expected).abs() / allowed).nan_to_num(float("inf"))).max().item()
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        read = {operand for node in nodes for operand in node.operands}
+        casts = (node for node in nodes if isinstance(node, Map) and node.op == "cast" and node.operands[0].dtype.is_float)
+        self.exact = not any(node.dtype.is_float for node in nodes)
+        self.computes_in_f32 = any(node.dtype is F32 and isinstance(node, Map | Reduce) for node in nodes)
+        self.rounds_on_the_way = any(node in read and not node.dtype.holds(F32) for node in casts)
+
+    def error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType) -> float:
+        """The largest difference, as a share of what is allowed: 1 or less passes."""
+        if got.numel() == 0:
+            return 0
+        pieces = (x.detach().to(expected.device).reshape(-1).split(_PIECE) for x in (got, expected))
+        return max(self._error(a, b, dtype) for a, b in zip(*pieces, strict=True))
+
+    def _error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType) -> float:
+        if self.exact:
+            return 0 if torch.equal(got.long(), expected.long()) else math.inf
+        got, expected = got.double(), expected.double()
+        size = expected.abs().nan_to_num(0, posinf=0)
+        if dtype.is_float:
+            limits, slack = torch.finfo(dtype.storage), _F32_SLACK if self.computes_in_f32 or dtype.bits < 64 else _F64_SLACK
+            allowed = (2 * limits.eps + slack) * size + slack * size.mean() + 2 * limits.eps * limits.tiny
+            same = (got == expected.to(dtype.storage).double()) | (got.isnan() & expected.isnan())
+        else:
+            same = got == expected
+            are_rare = (~same).sum() <= 1 + _TIE_SHARE * got.numel()
+            allowed = are_rare + _F32_SLACK * size
+        errors = torch.where(same, 0, ((got - expected).abs() / allowed).nan_to_num(math.inf, posinf=math.inf))
+        outliers = int(_TIE_SHARE * got.numel()) * self.rounds_on_the_way
+        return float(errors.topk(outliers + 1).values[-1] if outliers else errors.max())

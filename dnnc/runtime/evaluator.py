@@ -25,10 +25,13 @@ _SCALAR_OPS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def evaluate(graph: Graph, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int]) -> list[torch.Tensor]:
-    """The results as float64, int64 or bool. Every declared rounding but those to f32 is kept."""
+    """The results as float64, int64 or bool. Every declared rounding but those to f32 is kept.
+
+    PyTorch can differentiate them, which checks the gradient rules.
+    """
     devices = [tensor.device for tensor in tensors]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    inputs = [tensor.detach().to(device).to(_exact(x.dtype)) for x, tensor in zip(graph.inputs, tensors, strict=True)]
+    inputs = [tensor.to(device).to(_exact(x.dtype)) for x, tensor in zip(graph.inputs, tensors, strict=True)]
     return _Evaluator(sizes, device).run(graph, inputs)
 
 
@@ -87,7 +90,7 @@ class _Evaluator:
             case Pick():
                 return operands[0][node.which]
         assert isinstance(node, Custom)
-        return operands[0]
+        return operands[0] if node.rule else operands[0].detach()
 
     def shape(self, node: Node) -> list[int]:
         return [expr.evaluate(extent, self.sizes) for extent in node.shape]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,15 +15,15 @@ from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config
 from dnnc.lowering.target import Buffer
 from dnnc.runtime.buffers import Allocation
-from dnnc.runtime.checking import random_values, worst_error
+from dnnc.runtime.checking import Tolerance, random_values
 from dnnc.runtime.compiler import launchers
 from dnnc.runtime.executable import Sizes
 from dnnc.runtime.launch import Launches
 from dnnc.runtime.plan import lower
 from dnnc.tuning.measure import Timer
 
-CANDIDATES = 32
 _BATCH = 16
+_BATCHES = 3
 _FINALISTS = 4
 _NOISE = 0.003
 
@@ -42,24 +43,27 @@ class Outcome:
 
 def search(
     region: Region,
-    candidates: Sequence[Config],
+    legal: Sequence[Config],
     sizes: Sizes,
     device: torch.device,
     deadline: float,
     on_progress: Callable[[int, int], None],
 ) -> Outcome:
-    """The first candidate is the untuned choice, and the reference for the others."""
+    """`legal` is in the cost model's order. Its first is the untuned choice, and the reference for the others."""
     timer, generator = Timer(device), torch.Generator(device).manual_seed(0)
     buffers = list(dict.fromkeys(region.buffers.values()))
     tensors = {buffer: _scratch(buffer, sizes, generator) for buffer in buffers}
     written = [region.buffers[write.node] for write in region.group.writes]
+    tolerance = Tolerance(region.group.nodes())
     expected: list[torch.Tensor] = []
     runs: dict[Config, Callable[[], None]] = {}
     timings: dict[Config, float] = {}
-    for start in range(0, len(candidates), _BATCH):
+    untried, total = list(legal), min(len(legal), _BATCH * _BATCHES)
+    for start in range(0, total, _BATCH):
         if start and time.monotonic() > deadline:
             break
-        lowered = {config: lower(region, config) for config in candidates[start : start + _BATCH]}
+        lowered = {config: lower(region, config) for config in _next_batch(untried, timings)}
+        untried = [config for config in untried if config not in lowered]
         launchers([launch.kernel for launches in lowered.values() for launch in launches], device)
         for done, (config, launches) in enumerate(lowered.items(), start + 1):
             run = partial(Launches(launches, buffers, sizes, device), *tensors.values())
@@ -67,13 +71,28 @@ def search(
                 tensors[buffer].fill_(float("nan") if buffer.dtype.is_float else done % 2)
             run()
             expected = expected or [tensors[buffer].clone() for buffer in written]
-            if all(worst_error(tensors[b], want, b.dtype) <= 1 for b, want in zip(written, expected, strict=True)):
+            if all(tolerance.error(tensors[b], want, b.dtype) <= 1 for b, want in zip(written, expected, strict=True)):
                 runs[config], timings[config] = run, timer.microseconds(run, 5)
-            on_progress(done, len(candidates))
-    default = candidates[0]
+            on_progress(done, total)
+    default = legal[0]
     finals = {c: timer.microseconds(runs[c]) for c in [default, *sorted(timings, key=timings.__getitem__)[:_FINALISTS]]}
     best = min(finals, key=lambda config: finals[config] * (1 if config == default else 1 + _NOISE))
     return Outcome(region.name, best, finals[default], finals[best], sum(t.nbytes for t in tensors.values()), timings | finals)
+
+
+def _next_batch(untried: Sequence[Config], timings: Mapping[Config, float]) -> list[Config]:
+    """First the model's favourites. Then mostly the neighbours of the fastest so far, where the model may be wrong."""
+    leaders = sorted(timings, key=timings.__getitem__)[:2]
+    nearest = sorted(untried, key=lambda config: min(_distance(config, x) for x in leaders)) if leaders else []
+    return list(dict.fromkeys([*nearest[: _BATCH * 2 // 3], *untried]))[:_BATCH]
+
+
+def _distance(a: Config, b: Config) -> float:
+    """In doublings. The tile counts by what each thread gets of it, so that scaling a whole block is one step."""
+    first, second = ([c.warps, c.pieces, max(c.lag, 1), *c.unroll, *c.lanes[1:], c.lanes[0] / c.warps] for c in (a, b))
+    if (a.schedule, len(first)) != (b.schedule, len(second)):
+        return math.inf
+    return sum(abs(math.log2(x / y)) for x, y in zip(first, second, strict=True))
 
 
 def _scratch(buffer: Buffer, sizes: Sizes, generator: torch.Generator) -> torch.Tensor:

@@ -20,28 +20,35 @@ from dnnc.tuning.measure import require_gpu
 class Untuned:
     """A chooser that times nothing. Plans are cached by chooser, so a new one makes calls look their configs up again."""
 
+    def __init__(self) -> None:
+        self.missing: set[str] = set()
+        """The fingerprints of the regions that were left without a winner."""
+
     def __call__(self, region: Region, sizes: Sizes, device: torch.device) -> Config:
         legal = ranked_configs(region)
         stored = store.find(region, legal) if device.type != "cpu" else None
         return stored or self.on_miss(region, legal, sizes, device)
 
     def on_miss(self, region: Region, legal: list[Config], sizes: Sizes, device: torch.device) -> Config:
+        if device.type == "cuda":
+            self.missing.add(region.fingerprint)
         return legal[0]
 
 
 class Tuner(Untuned):
     def __init__(self, budget: float, on_progress: Callable[[str, int, int], None]) -> None:
+        super().__init__()
         self.deadline, self.on_progress = time.monotonic() + budget, on_progress
         self.outcomes: list[search.Outcome] = []
 
     def on_miss(self, region: Region, legal: list[Config], sizes: Sizes, device: torch.device) -> Config:
         if device.type != "cuda" or time.monotonic() > self.deadline or torch.cuda.is_current_stream_capturing():
-            return legal[0]
+            return super().on_miss(region, legal, sizes, device)
 
         def report(done: int, total: int) -> None:
             self.on_progress(region.name, done, total)
 
-        outcome = search.search(region, legal[: search.CANDIDATES], sizes, device, self.deadline, report)
+        outcome = search.search(region, legal, sizes, device, self.deadline, report)
         store.save(region, outcome.config, outcome.after)
         self.outcomes.append(outcome)
         return outcome.config

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import column, pointwise, recurrence, reduction, row, window
+from dnnc.lowering.schedules import column, pointwise, recurrence, reduction, row, staged, window
 from dnnc.lowering.schedules.config import Config
 
 __all__ = ["Config", "build", "ranked_configs"]
@@ -13,6 +13,7 @@ _BUILDERS = {
     "pointwise": pointwise.build,
     "window": pointwise.build,
     "row": reduction.build,
+    "staged": staged.build,
     "column": reduction.build,
     "recurrence": recurrence.build,
 }

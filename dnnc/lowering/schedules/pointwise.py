@@ -16,11 +16,12 @@ from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Band, Region
 from dnnc.lowering.schedules import cost
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
+from dnnc.lowering.schedules.tail import with_tail
 from dnnc.lowering.target import next_power_of_two
 
 MOST_UNROLLED_OPS = 4096
 _SHORT_AXIS = 7
-_WORTH_A_TAIL = 1 << 18
+_WARP_VECTOR = 256
 
 
 def configs(region: Region) -> Estimates:
@@ -31,19 +32,23 @@ def configs(region: Region) -> Estimates:
 def tilings(region: Region, schedule: str, unroll: tuple[int, ...], overhead: float) -> Estimates:
     run = math.prod(unroll)
     extents = dict(zip(region.kept, _lane_extents(region, unroll), strict=True))
-    for count in (1, 3) if _crossing(region, unroll) else (1,):
+    is_crossed = _crossing(region, unroll) is not None
+    for count in (1, 3) if is_crossed else (1,):
         bands = _bands(region, unroll, count)
         sizes = [expr.product(extents[axis] for axis in band) for band in bands]
         # A run-time size does not limit the tile, so that one kernel serves them all.
         limits = [next_power_of_two(size) if isinstance(size, int) else 1 << 14 for size in sizes]
-        for warps, per_thread in itertools.product((4, 8), (1, 2, 4, 8, 16, 32)):
+        for warps, per_thread in itertools.product((4, 8, 16), (1, 2, 4, 8, 16, 32)):
             if per_thread > 1 and (per_thread * run > 64 or per_thread * run * region.ops > MOST_UNROLLED_OPS):
                 continue
+            repeats = 0.06 * math.log2(per_thread) * (run > 1)
             for lanes in _tiles(warps * 32 * per_thread, limits):
-                reach = cost.reach(region, zip(bands, lanes, strict=True), dict(zip(region.kept, unroll, strict=True)))
+                # A flat walk gathers across a crossing, so only what one warp reads at once is contiguous.
+                together = [min(lanes[0], _WARP_VECTOR)] if count == 1 and is_crossed else lanes
+                reach = cost.reach(region, zip(bands, together, strict=True), dict(zip(region.kept, unroll, strict=True)))
                 padding = math.prod(cost.padding(size, n) for size, n in zip(sizes, lanes, strict=True) if isinstance(size, int))
                 config = Config(schedule, warps, lanes, unroll)
-                footprint = cost.Footprint(reach, math.prod(lanes) * run, padding, overhead=overhead)
+                footprint = cost.Footprint(reach, math.prod(lanes) * run, padding, overhead=overhead + repeats)
                 yield config, cost.estimate(region, config, footprint)
 
 
@@ -57,26 +62,21 @@ def build(region: Region, config: Config) -> list[Kernel]:
     blocks = expr.product(counts)
     axes = [builder.axis(lanes) for lanes in config.lanes]
 
-    def compute(block: Size, valid: tuple[()] | None = None) -> None:
+    def compute(block: Size, is_whole: bool = False) -> None:
         starts: dict[Index, Size] = {}
         for band, size, axis, lanes, tile in zip(bands, sizes, axes, config.lanes, expr.unflatten(block, counts), strict=True):
-            position = builder.variable("i", tile * lanes + builder.lanes(axis), size, valid)
+            position = builder.variable("i", tile * lanes + builder.lanes(axis), size, () if is_whole else None)
             starts |= zip(band, expr.unflatten(position, [extents[a] for a in band]), strict=True)
-        writes = []
+        points = []
         for offsets in itertools.product(*map(range, config.unroll)):
             steps = zip(region.kept, config.unroll, offsets, strict=True)
-            point = region.point({axis: starts[axis] * run + offset for axis, run, offset in steps})
-            writes += [(write, region.buffers[write.node], point) for write in region.group.writes]
-        emitter.write(writes, builder.validity(*starts.values()))
+            points.append(region.point({axis: starts[axis] * run + offset for axis, run, offset in steps}))
+        emitter.write(region.writes((), points), builder.validity(*starts.values()))
 
-    block = builder.block_id(blocks)
-    is_ragged = len(bands) == 1 and expr.content(sizes[0]) % 16 and math.prod(config.unroll) == 1
-    if is_ragged and region.buckets.most(sizes[0]) >= _WORTH_A_TAIL:
-        # A mask that may end inside a vector costs every block its wide accesses, so only the last one gets it.
-        is_whole = sizes[0] - (block + 1) * config.lanes[0]
-        builder.branch(is_whole, lambda whole: compute(builder.local(block, blocks), () if whole else None))
+    if len(bands) == 1 and math.prod(config.unroll) == 1:
+        with_tail(builder, sizes[0], config.lanes[0], compute)
     else:
-        compute(block)
+        compute(builder.block_id(blocks))
     return [builder.finish(f"{region.name}_{config.schedule}", blocks, config.warps)]
 
 

@@ -112,7 +112,7 @@ class _Cell(Emitter):
         renamed = (*self.axes((row,)), *self.axes((column,)))
         if node.shape[1] != 1:
             return builder.relabel(value, renamed)
-        masked = builder.select(builder.mask(builder.validity(column)), convert(builder, value, node.dtype.arithmetic), 0)
+        masked = builder.select(builder.valid(column), convert(builder, value, node.dtype.arithmetic), 0)
         return convert(builder, builder.collapse("add", masked, renamed[1], node.name), node.dtype)
 
     def _contraction(self, element: Element, here: Shape) -> Steps:
@@ -125,7 +125,7 @@ class _Cell(Emitter):
             factors = []
             for operand, index in zip(node.operands, ((here[0], inner), (inner, column)), strict=True):
                 (factor,) = yield Element(operand, index)
-                if mask := builder.mask(builder.validity(inner)):
+                if mask := builder.valid(inner):
                     factor = convert(builder, builder.select(mask, convert(builder, factor, node.dtype), 0), operand.dtype)
                 factors.append(factor)
             return (builder.contract(*factors, self.axes((row, column)), *self.axes((inner,)), node.precision),)
@@ -137,7 +137,7 @@ class _Cell(Emitter):
         index = operand_index(node, node.operands[0], here, expr.unflatten(inner, node.extents))
         (x,) = yield Element(node.operands[0], index)
         state = monoids.lift(builder, node, x, inner)
-        return monoids.combine(builder, node, [monoids.Partial(state, builder.mask(builder.validity(inner)), *self.axes((inner,)))])
+        return monoids.combine(builder, node, [monoids.Partial(state, builder.valid(inner), *self.axes((inner,)))])
 
 
 def _scan(region: Region) -> Scan:

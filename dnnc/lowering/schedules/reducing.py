@@ -78,6 +78,8 @@ class Rows:
         blocks = math.ceil(self.count / rows) * pieces
         in_flight = blocks * rows * lanes * unroll / (self.count * self.length) * self.bytes * self.read_share
         overhead += max(min(self.bytes, 8e6) / max(in_flight, 1) - 1, 0) if steps > 1 else 0
+        overhead += 8 * self.count * pieces * self.states * 4 / self.bytes * (pieces > 1)
+        overhead += 0.01 * max(math.log2(blocks / region.target.multiprocessors / 8), 0) * (config.pieces > 1)
         reach = cost.reach(region, [(region.kept, rows), (self.band, lanes * unroll)], {})
         kernels = 2 if config.lag else len(self.stages) + 1 if pieces > 1 else 1
         serial_steps = steps * sweeps if steps > 1 else 1

@@ -14,8 +14,8 @@ from dataclasses import dataclass, replace
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import S32
-from dnnc.ir.expr import Index, Size
-from dnnc.ir.graph import Node, Reduce, operand_index
+from dnnc.ir.expr import Size
+from dnnc.ir.graph import Node
 from dnnc.ir.groups import Element
 from dnnc.ir.reductions import state_dtypes
 from dnnc.lowering import monoids
@@ -54,7 +54,7 @@ def longest_row(region: Region) -> Size:
 
 
 def state_size(reductions: Sequence[Element]) -> int:
-    return sum(len(monoids.empty_state(_reduce(element))) for element in reductions)
+    return sum(len(monoids.empty_state(element.reduce)) for element in reductions)
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
@@ -88,7 +88,7 @@ def _split(region: Region, config: Config) -> Iterator[Kernel]:
             block.finish(rows)
         else:
             for element, state in block.measure(stage, rows).items():
-                dtypes = state_dtypes(_reduce(element).monoid, element.node.dtype)
+                dtypes = state_dtypes(element.reduce.monoid, element.node.dtype)
                 partials[element] = [Buffer.dense("partial", dtype, shape, order) for dtype in dtypes]
                 for buffer, part in zip(partials[element], state, strict=True):
                     builder.store(builder.address(buffer, (rows.index, rows.piece)), part)
@@ -121,12 +121,13 @@ def _lagged(region: Region, config: Config) -> Kernel:
     parts = [part for state in block.measure(stage, measured).values() for part in state]
     builder.publish(builder.address(scratch, (early, 0)), parts + parts[:1] * (width - len(parts)))
 
-    axis = builder.axis(next_power_of_two(region.buckets.most(pieces)))
+    # A tile with fewer lanes than threads is copied across warps. Each would poll by itself, and only one be heard.
+    axis = builder.axis(max(next_power_of_two(region.buckets.most(pieces)), config.threads))
     peer = builder.variable("peer", builder.lanes(axis), pieces)
     address = builder.address(scratch, (late // pieces * pieces + peer, 0), builder.validity(late))
     for element, state in _states(stage, builder.receive(address, width)):
-        partial = Partial(state, builder.mask(builder.validity(peer)), axis)
-        emitter.reduced[element] = monoids.combine(builder, _reduce(element), [partial])
+        partial = Partial(state, builder.valid(peer), axis)
+        emitter.reduced[element] = monoids.combine(builder, element.reduce, [partial])
     builder.eviction = "evict_first"
     block.finish(finished, builder.validity(late))
     return builder.finish(f"{region.name}_row_lagged", total + lag, config.warps)
@@ -137,7 +138,6 @@ class _Rows:
     """A tile of rows, and which of their pieces a block has."""
 
     index: Size
-    positions: dict[Index, Size]
     piece: Size
     pieces: Size
 
@@ -157,7 +157,7 @@ class _Block:
     def rows(self, tile: Size, piece: Size = 0, pieces: Size = 1) -> _Rows:
         kept, builder = self.region.kept, self.builder
         index = builder.variable("row", tile * self.config.lanes[0] + builder.lanes(self.row_axis), self.region.extent(kept))
-        return _Rows(index, _spread(index, kept), piece, pieces)
+        return _Rows(index, piece, pieces)
 
     def measure(self, stage: Sequence[Element], rows: _Rows) -> dict[Element, State]:
         """The states of a stage's reductions over this block's piece."""
@@ -166,10 +166,9 @@ class _Block:
             elements = [element for element in stage if self.region.group.space_of(element) == space]
 
             def lift(element: Element, position: Size, band: Band = band) -> State:
-                node, point = _reduce(element), self._point(rows, band, position)
-                reduced = self.region.group.reduced_index(node)
-                x = self.emitter.value(Element(node.operands[0], operand_index(node, node.operands[0], element.at, reduced)), point)
-                return monoids.lift(self.builder, node, x, expr.flatten(locate(reduced, point), node.extents))
+                group, node, point = self.region.group, element.reduce, self._point(rows, band, position)
+                x = self.emitter.value(group.reduced_element(element), point)
+                return monoids.lift(self.builder, node, x, expr.flatten(locate(group.reduced_index(node), point), node.extents))
 
             if elements:
                 states |= self._accumulate(elements, self._walk(rows, band), rows, lift)
@@ -198,20 +197,21 @@ class _Block:
         region, builder = self.region, self.builder
         conditions = (*conditions, *builder.validity(rows.index))
 
-        def write(space: Band, points: Sequence[Point], conditions: Sequence[Size]) -> None:
-            writes = [write for write in region.group.writes if region.group.space_of(write) == space]
-            self.emitter.write([(w, region.buffers[w.node], point) for point in points for w in writes], conditions)
+        def write(space: Band, chunks: Sequence[Chunk]) -> None:
+            points = [self._point(rows, region.spaces[space], at) for at, _ in chunks]
+            self.emitter.write(region.writes(space, points), conditions)
 
         for space, band in region.spaces.items():
             if space and any(region.group.space_of(write) == space for write in region.group.writes):
                 walk = self._walk(rows, band)
                 if walk.is_resident:
-                    write(space, [self._point(rows, band, at) for at, _ in walk.chunks(0) + walk.edges()], conditions)
+                    write(space, walk.chunks(0) + walk.edges())
                     continue
                 with builder.loop(walk.steps) as (step, _):
-                    write(space, [self._point(rows, band, at) for at, _ in walk.chunks(step)], conditions)
-                write(space, [self._point(rows, band, at) for at, _ in walk.edges()], conditions)
-        write((), [region.point(rows.positions)], (*conditions, *expr.open_conditions([-rows.piece])))
+                    write(space, walk.chunks(step))
+                write(space, walk.edges())
+        once_a_row = region.writes((), [region.point_at(region.kept, rows.index)])
+        self.emitter.write(once_a_row, (*conditions, *expr.open_conditions([-rows.piece])))
 
     def _accumulate(
         self, elements: Sequence[Element], walk: Walk, rows: _Rows, state_at: Callable[[Element, Size], State]
@@ -219,35 +219,31 @@ class _Block:
         builder = self.builder
 
         def partials(element: Element, chunks: Sequence[Chunk]) -> list[Partial]:
-            return [Partial(state_at(element, at), builder.mask(builder.validity(at)), axis) for at, axis in chunks]
+            return [Partial(state_at(element, at), builder.valid(at), axis) for at, axis in chunks]
 
         if walk.is_resident:
             gathered = {element: partials(element, walk.chunks(0)) for element in elements}
         else:
             axes = joint_axes(builder.index(at) for at in (rows.index, builder.lanes(walk.axis)))
-            initial = [part for element in elements for part in monoids.empty_state(_reduce(element))]
-            carried = [value for element in elements for value in monoids.accumulators(_reduce(element), axes)]
+            initial = [part for element in elements for part in monoids.empty_state(element.reduce)]
+            carried = [value for element in elements for value in monoids.accumulators(element.reduce, axes)]
             with builder.loop(walk.steps, initial, carried) as (step, loop):
                 for element, running in _states(elements, loop.carried):
                     # Each lane keeps its own state until the loop ends.
                     fresh = [replace(partial, axis=None) for partial in partials(element, walk.chunks(step))]
-                    loop.following += monoids.combine(builder, _reduce(element), [Partial(running), *fresh])
+                    loop.following += monoids.combine(builder, element.reduce, [Partial(running), *fresh])
             gathered = {e: [Partial(state, None, walk.axis)] for e, state in _states(elements, builder.results(loop))}
-        return {e: monoids.combine(builder, _reduce(e), gathered[e] + partials(e, walk.edges())) for e in elements}
+        return {e: monoids.combine(builder, e.reduce, gathered[e] + partials(e, walk.edges())) for e in elements}
 
     def _walk(self, rows: _Rows, band: Band) -> Walk:
         start = ragged_start(self.region, band) if self.config.lanes[0] == 1 and self.axes[band] else None
         if start is not None:
-            start = expr.merge_digits(expr.substitute(start, rows.positions))
+            (start,) = locate((start,), self.region.positions(self.region.kept, rows.index))
         edge = None if start is None else (start, self.edge_axis)
         return Walk(self.builder, self.region.extent(band), self.axes[band], self.config.unroll[0], rows.piece, rows.pieces, edge)
 
     def _point(self, rows: _Rows, band: Band, position: Size) -> Point:
-        return self.region.point(rows.positions | _spread(position, band))
-
-
-def _spread(position: Size, band: Band) -> dict[Index, Size]:
-    return dict(zip(band, expr.unflatten(position, [axis.extent for axis in band]), strict=True))
+        return {**self.region.point_at(self.region.kept, rows.index), **self.region.point_at(band, position)}
 
 
 def _states(elements: Sequence[Element], parts: Sequence[Operand]) -> Iterator[tuple[Element, State]]:
@@ -255,8 +251,3 @@ def _states(elements: Sequence[Element], parts: Sequence[Operand]) -> Iterator[t
     remaining = iter(parts)
     for element in elements:
         yield element, tuple(next(remaining) for _ in range(state_size([element])))
-
-
-def _reduce(element: Element) -> Reduce:
-    assert isinstance(element.node, Reduce)
-    return element.node

@@ -7,7 +7,7 @@ import math
 
 from dnnc.ir.dtypes import F32
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import cost
+from dnnc.lowering.schedules import cost, staged
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
 from dnnc.lowering.schedules.reducing import Rows
 from dnnc.lowering.schedules.walk import ragged_start
@@ -38,6 +38,14 @@ def configs(region: Region) -> Estimates:
         for count in rows.row_counts(lanes, unroll, warps, (4, 64)):
             yield estimate(Config("row", warps, (count, lanes), (unroll,)))
 
+    if width * itemsize < VECTOR_BYTES and staged.applies(region):
+        lanes = next_power_of_two(rows.length)
+        for warps in (2, 4, 8):
+            for count in rows.row_counts(lanes, 1, warps, (8, 32)):
+                if count >= VECTOR_BYTES // itemsize // width:
+                    config = Config("staged", warps, (count, lanes), (1,))
+                    yield rows.estimate(config, max(config.threads / count, 1), _staging_overhead(rows, config))
+
     tiles = powers_of_two(min(256, next_power_of_two(rows.length)), min(8192, next_power_of_two(rows.length)))
     for lanes, unroll, warps in itertools.product(tiles, (1, 2, 4), (4, 8, 16)):
         for count in rows.row_counts(lanes, 1, warps, (2, 16)) if lanes * unroll < rows.length else ():
@@ -54,8 +62,13 @@ def configs(region: Region) -> Estimates:
                 yield estimate(config, _lag_overhead(region, rows.length * itemsize, megabytes << 20, piece * itemsize))
 
 
+def _staging_overhead(rows: Rows, config: Config) -> float:
+    """The trips through shared memory pay where they spare ragged stores, and most on the shortest rows."""
+    return 0.2 * (not rows.writes_rows) + rows.length / 500 + 0.03 * max(config.warps - 4, 0)
+
+
 def _lag_overhead(region: Region, row_bytes: int, lag_bytes: int, piece_bytes: int) -> float:
     """Too short a lag waits for blocks that are still running; too long a one finds its piece evicted."""
     evicted = max((row_bytes + lag_bytes) / (region.target.l2_bytes * 0.25) - 1, 0)
     waits = max(1 - (row_bytes / 2 + lag_bytes) / _BEST_LAG_BYTES, 0)
-    return 0.3 * min(evicted, 2) + 0.2 * waits + 0.02 * lag_bytes / _BEST_LAG_BYTES + 8 * row_bytes / piece_bytes**2
+    return 0.04 + 0.3 * min(evicted, 2) + 0.2 * waits + 0.02 * lag_bytes / _BEST_LAG_BYTES + 8 * row_bytes / piece_bytes**2

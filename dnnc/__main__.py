@@ -1,0 +1,3 @@
+from dnnc.cli.main import main
+
+main()

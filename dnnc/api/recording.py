@@ -1,0 +1,164 @@
+"""Turns Python calls on tensors into a function of statements. `dnnc.ops` and `dnnc.jit` both go through this."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dnnc.api.arguments import require_tensor
+from dnnc.api.compiled import Compiled
+from dnnc.errors import Error, Location
+from dnnc.ir import dtypes
+from dnnc.ir.expr import Unresolved
+from dnnc.ir.program import Argument, Call, Function, FunctionName, Item, Module, Parameter, Statement, Type, ValueName, Word
+from dnnc.ir.verifier import verify
+from dnnc.passes.expand import Scope, expand
+from dnnc.primitives import PRIMITIVES
+from dnnc.runtime.devices import default_device
+
+ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+_LIBRARIES = (Path(__file__).parents[1], Path(torch.__file__).parent)
+_compiled: dict[str, Compiled] = {}
+
+
+def caller_location() -> Location | None:
+    """The innermost line of the user's own Python."""
+    frame = inspect.currentframe()
+    while frame and any(Path(frame.f_code.co_filename).is_relative_to(library) for library in _LIBRARIES):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    file, position = frame.f_code.co_filename, inspect.getframeinfo(frame, 0).positions
+    line = linecache.getline(file, frame.f_lineno, frame.f_globals)
+    return Location(file, frame.f_lineno, (position and position.col_offset or 0) + 1, line.rstrip())
+
+
+class StandIn(torch.Tensor):
+    """A recorded value: a tensor with a logical shape, a dtype and a device, and no data."""
+
+    value: ValueName
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<traced {self.dtype}{list(self.shape)}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise Error("this tensor was made while dnnc.jit traced a function, and has no value outside of it")
+
+
+class Recorder:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.tensors: list[torch.Tensor] = []
+        """The real tensor of each parameter."""
+        self._parameters: list[Parameter] = []
+        self._statements: list[Statement] = []
+        self._scope = Scope(Module(), {})
+        self._captured: dict[int, ValueName] = {}
+
+    def parameter(self, wanted: str, tensor: torch.Tensor, declared: Type = Type()) -> StandIn:
+        require_tensor(tensor, wanted)
+        dims = tuple(tensor.shape) if declared.dims is None else declared.dims
+        declared = replace(declared, dtype=declared.dtype or dtypes.from_torch(tensor.dtype), dims=dims, location=None)
+        self._parameters.append(parameter := Parameter(self._fresh(wanted), declared))
+        self._scope.declare(parameter)
+        self.tensors.append(tensor)
+        return self.stand_in(parameter.name)
+
+    def name_of(self, tensor: torch.Tensor) -> ValueName:
+        """A real tensor that the code found by itself, a weight say, becomes a further parameter."""
+        if isinstance(tensor, StandIn):
+            return tensor.value
+        if id(tensor) not in self._captured:
+            # PyTorch lets a scalar on the CPU take part in a GPU's ops.
+            declared = Type(engine="cpu" if tensor.is_cpu and not tensor.dim() else None)
+            self._captured[id(tensor)] = self.parameter("captured", tensor, declared).value
+        return self._captured[id(tensor)]
+
+    def stand_in(self, name: ValueName, strides: Sequence[int] | None = None) -> StandIn:
+        node = self._scope.values[name.text]
+        device = self.tensors[0].device if self.tensors else default_device()
+        shape = [int(extent) for extent in node.shape]
+        tensor: StandIn = StandIn._make_wrapper_subclass(StandIn, shape, strides, dtype=node.dtype.storage, device=device)
+        tensor.value = name
+        return tensor
+
+    def record(self, op: str, arguments: Mapping[str, Any], declared: Type = Type()) -> StandIn:
+        given = [Argument(name, self._argument(name, value)) for name, value in arguments.items() if value is not None]
+        statement = Statement((self._fresh(op),), (Call(Word(op), tuple(given)),), declared)
+        self._scope.run(statement)
+        self._statements.append(statement)
+        return self.stand_in(statement.results[0])
+
+    def finish(self, results: Sequence[torch.Tensor]) -> Compiled:
+        """Dims become names where the statements allow, so that other sizes find the same kernels."""
+        returns = tuple(map(self.name_of, results))
+        function = Function(FunctionName(self.name), tuple(self._parameters), tuple(self._statements), returns, Module())
+        verify(Module({self.name: function}), PRIMITIVES)
+        general = _with_named_dims(function)
+        try:
+            expand(general, {})
+        except Unresolved:
+            pass
+        except Error:
+            general = function  # a number in an argument is tied to a size
+        if (text := str(general)) not in _compiled:
+            _compiled[text] = Compiled(general)
+        return _compiled[text]
+
+    def _fresh(self, wanted: str) -> ValueName:
+        stem = re.sub(r"\W", "_", wanted)
+        return ValueName(f"{stem}.{len(self._scope.values)}" if stem in self._scope.values else stem)
+
+    def _argument(self, name: str, value: Any) -> Item | tuple[Item, ...]:
+        if isinstance(value, list | tuple | range):
+            return tuple(self._item(name, item) for item in value)
+        return self._item(name, value)
+
+    def _item(self, name: str, value: Any) -> Item:
+        if isinstance(value, torch.Tensor):
+            return self.name_of(value)
+        if isinstance(value, str | bool):
+            return Word(value) if isinstance(value, str) else value
+        if isinstance(value, numbers.Real):
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
+        raise Error(f"{name} cannot be a {type(value).__name__}")
+
+
+def _with_named_dims(function: Function) -> Function:
+    """Equal sizes share a name. 0 and 1 decide emptiness and broadcasting, so they stay numbers."""
+    names: dict[int, str] = {}
+
+    def named(parameter: Parameter) -> Parameter:
+        declared = parameter.type
+        if declared.dtype is None or declared.dtype.is_nibble or (declared.layout and declared.layout.blocks):
+            return parameter
+        dims = (names.setdefault(n, f"D{len(names)}") if isinstance(n, int) and n > 1 else n for n in declared.dims or ())
+        return replace(parameter, type=replace(declared, dims=tuple(dims)))
+
+    def with_named_shape(call: Call) -> Call:
+        def renamed(argument: Argument) -> Argument:
+            if argument.keyword != "shape" or not isinstance(argument.value, tuple):
+                return argument
+            shape = [Word(names[n]) if isinstance(n, int) and n in names else n for n in argument.value]
+            others = [n for n in shape if isinstance(n, int) and n != 1]
+            if call.op.text == "reshape" and others and all(isinstance(n, Word) or n > 0 for n in shape):  # type: ignore[operator]
+                shape[shape.index(others[0])] = -1
+            return replace(argument, value=tuple(shape))
+
+        return replace(call, arguments=tuple(map(renamed, call.arguments)))
+
+    parameters = tuple(map(named, function.parameters))
+    statements = (replace(s, calls=tuple(map(with_named_shape, s.calls))) for s in function.statements)
+    return replace(function, parameters=parameters, statements=tuple(statements))

@@ -1,0 +1,93 @@
+"""`dnnc compile`"""
+
+from __future__ import annotations
+
+import re
+import sys
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from dnnc.api.compiled import Compiled
+from dnnc.api.loading import file_errors
+from dnnc.cli import display, options
+from dnnc.cli.options import Problem
+from dnnc.errors import Error, located
+from dnnc.ir.printer import print_graph, print_groups
+from dnnc.lowering.target import Target
+from dnnc.passes.contract import contract
+from dnnc.passes.simplify import simplify
+from dnnc.runtime.devices import default_device, target_of
+from dnnc.runtime.executable import Executable
+from dnnc.tuning import session
+
+_ASSUMED_SIZE = 64
+_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+class Stage(StrEnum):
+    ir = "ir"
+    core = "core"
+    fused = "fused"
+    triton = "triton"
+    ttir = "ttir"
+    ttgir = "ttgir"
+    ptx = "ptx"
+
+
+def compile_file(
+    file: options.File,
+    emit: Annotated[Stage, typer.Option(help="The stage to print.")] = Stage.triton,
+    func: options.Func = None,
+    dim: options.Dims = None,
+    target: Annotated[str | None, typer.Option(help="sm_80, sm_90, ...; by default this GPU, or else sm_90.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save it to this file.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Print a stage of compilation. This needs no GPU."""
+    problems, gpu = list(options.problems([file], func, dim)), _target(target)
+    if output is not None and output.exists() and output.samefile(file):
+        raise Error(f"-o would overwrite the program, {file}")
+    with display.progress() as bar:
+        texts = [_emit(problem, emit, gpu, is_local=target is None) for problem in display.track(bar, problems)]
+    if output is not None:
+        with file_errors("write", output):
+            output.write_text("\n".join(texts), encoding="utf-8")
+    if json:
+        display.print_json([p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)])
+    elif output is None:
+        print("\n".join(texts), end="")
+
+
+def _target(name: str | None) -> Target:
+    if name is None:
+        return target_of(default_device())
+    if not (parts := re.fullmatch(r"sm_([0-9]{2,3})", name)) or int(parts[1]) not in _SHARED_KIB:
+        raise Error(f"unknown target {name!r}; expected one of: {', '.join(f'sm_{n}' for n in _SHARED_KIB)}")
+    return Target(name, int(parts[1]), shared_bytes=_SHARED_KIB[int(parts[1])] << 10)
+
+
+def _emit(problem: Problem, stage: Stage, target: Target, is_local: bool) -> str:
+    function = problem.compiled.function
+    if stage is Stage.ir:
+        return "\n".join(map(str, function.with_callees()))
+    if assumed := {name: _ASSUMED_SIZE for name in function.dim_names if name not in problem.dims}:
+        print(f"note: taking {', '.join(assumed)} as {_ASSUMED_SIZE}; --dim gives other sizes", file=sys.stderr)
+    problem = replace(problem, compiled=Compiled(function), dims={**assumed, **problem.dims})
+    tensors = [options.empty(x, torch.device("meta")) for x in problem.stored_inputs()]
+    graph, sizes = problem.compiled.specialize(tensors, problem.dims)
+    if stage is Stage.core:
+        return print_graph(simplify(contract(graph)))
+    with located(function.name.location):
+        executable = Executable(graph)
+        if stage is Stage.fused:
+            return print_groups(executable.groups)
+        device = default_device() if is_local else torch.device("cpu")
+        kernels = [launch.kernel for launch in executable.plan(tensors, (), sizes, target, session.chooser, device).launches]
+    if stage is Stage.triton:
+        return "\n\n".join(f"# {kernel.config}\n{kernel.source}" for kernel in kernels)
+    return "\n".join(kernel.compile().asm[stage.value] for kernel in kernels)

@@ -1,0 +1,1 @@
+"""Imports graphs that were written for something else."""

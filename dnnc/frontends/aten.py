@@ -1,0 +1,243 @@
+"""ATen ops as dnnc's. Each rule takes the op's own arguments, and gives PyTorch's answer where definitions differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dnnc import ops
+from dnnc.errors import Error
+
+Tensor = torch.Tensor
+Rule = Callable[..., Any]
+"""Also takes `to`, the meta tensor that PyTorch would return."""
+
+RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+def _wide(to: Tensor) -> torch.dtype:
+    """For the steps inside one op, which PyTorch does not round."""
+    return torch.promote_types(to.dtype, torch.float32) if to.is_floating_point() else torch.int64
+
+
+def _direct(op: str, *parameters: str, **fixed: Any) -> Rule:
+    """The tensors go by position, and the numbers after them to these parameters."""
+
+    def rule(x: Any, *rest: Any, to: Tensor) -> Any:
+        named = dict(zip(parameters, rest, strict=False))
+        return getattr(ops, op)(x, *rest[len(parameters) :], **(fixed | named), dtype=to.dtype)
+
+    return rule
+
+
+_SAME_NAME = "abs exp log sqrt tanh sin cos floor ceil round sign erf mul mish hardsigmoid hardswish relu detach"
+RULES |= {name: _direct(name) for name in _SAME_NAME.split()}
+RULES |= {
+    **{"sigmoid": _direct("logistic"), "silu": _direct("swish"), "neg": _direct("mul", b=-1)},
+    **{"maximum": _direct("max"), "minimum": _direct("min"), "clamp_min": _direct("max"), "clamp_max": _direct("min")},
+    **{"leaky_relu": _direct("relu", "alpha", alpha=0.01), "_prelu_kernel": _direct("prelu")},
+    **{"hardtanh": _direct("clip", "alpha", "beta", alpha=-1, beta=1), "permute": _direct("transpose", "order")},
+    **{"rsqrt": _direct("pow", beta=-0.5), "reciprocal": _direct("pow", beta=-1), "logical_not": _direct("eq", b=0)},
+}
+
+
+def _comparison(op: str) -> Rule:
+    def rule(a: Tensor, b: Any, *, to: Tensor) -> Any:
+        # PyTorch compares in the operands' common type, so 0.1 equals an f16 0.1.
+        common = torch.result_type(a, b)
+        if common.is_floating_point and not isinstance(b, Tensor):
+            b = torch.tensor(b, dtype=common).item()
+        return getattr(ops, op)(a, b, dtype=to.dtype)
+
+    return rule
+
+
+RULES |= {name: _comparison(name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+def _with_alpha(op: str, swapped: bool = False) -> Rule:
+    def rule(a: Any, b: Any, alpha: float = 1, *, to: Tensor) -> Any:
+        a, b = (b, a) if swapped else (a, b)
+        scaled = b if alpha == 1 else ops.mul(b, alpha, dtype=_wide(to)) if isinstance(b, Tensor) else b * alpha
+        return getattr(ops, op)(a, scaled, dtype=to.dtype)
+
+    return rule
+
+
+RULES |= {"add": _with_alpha("add"), "sub": _with_alpha("sub"), "rsub": _with_alpha("sub", swapped=True)}
+
+
+@_rule("div")
+def _div(a: Any, b: Any, *, to: Tensor) -> Any:
+    return ops.div(a, b, dtype=to.dtype)
+
+
+@_rule("pow")
+def _pow(x: Any, exponent: Any, *, to: Tensor) -> Any:
+    if isinstance(exponent, Tensor):
+        raise Error("dnnc.jit takes only a number as an exponent")
+    return ops.pow(x, beta=exponent, dtype=to.dtype)
+
+
+@_rule("gelu")
+def _gelu(x: Tensor, *, approximate: str = "none", to: Tensor) -> Any:
+    return (ops.gelu_tanh if approximate == "tanh" else ops.gelu_erf)(x)
+
+
+@_rule("elu")
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1, *, to: Tensor) -> Any:
+    inner = ops.select(x, ops.mul(x, input_scale, dtype=_wide(to)), ops.gt(x, 0), dtype=_wide(to)) if input_scale != 1 else x
+    return ops.mul(ops.elu(inner, alpha, dtype=_wide(to)), scale, dtype=to.dtype)
+
+
+@_rule("softplus")
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20, *, to: Tensor) -> Any:
+    return ops.select(x, ops.soft_relu(x, beta), ops.gt(ops.mul(x, beta, dtype=_wide(to)), threshold))
+
+
+@_rule("clamp")
+def _clamp(x: Tensor, low: Any = None, high: Any = None, *, to: Tensor) -> Any:
+    # A value on a bound keeps its gradient.
+    for bound, beyond in ((low, ops.lt), (high, ops.gt)):
+        x = x if bound is None else ops.select(bound, x, beyond(x, bound, dtype=torch.bool), dtype=to.dtype)
+    return x
+
+
+@_rule("where")
+def _where(condition: Tensor, a: Any, b: Any, *, to: Tensor) -> Any:
+    return ops.select(a, b, condition, dtype=to.dtype)
+
+
+@_rule("masked_fill")
+def _masked_fill(x: Tensor, mask: Tensor, value: Any, *, to: Tensor) -> Any:
+    return ops.select(value, x, mask, dtype=to.dtype)
+
+
+def _logical(op: str, only_bool: bool) -> Rule:
+    def rule(*operands: Tensor, to: Tensor) -> Any:
+        if only_bool and to.dtype != torch.bool:
+            raise Error("dnnc.jit takes bitwise ops only on bool tensors")
+        first, *others = (ops.ne(x, 0, dtype=torch.bool) for x in operands)
+        return getattr(ops, op)(first, *(others or [0]), dtype=torch.bool)
+
+    return rule
+
+
+RULES |= {f"logical_{name}": _logical(op, False) for name, op in {"and": "min", "or": "max", "xor": "ne"}.items()}
+RULES |= {f"bitwise_{name}": _logical(op, True) for name, op in {"and": "min", "or": "max", "xor": "ne", "not": "eq"}.items()}
+
+
+@_rule("_to_copy", "clone", "alias")
+def _copy(x: Tensor, *, to: Tensor, memory_format: Any = None, device: Any = None, **_: Any) -> Any:
+    if device is not None and device != x.device:
+        raise Error("inside dnnc.jit, move a tensor with dnnc.ops.reorder(x, device=...)")
+    if x.is_floating_point() and not to.is_floating_point() and to.dtype != torch.bool:
+        x = ops.select(ops.ceil(x), ops.floor(x), ops.lt(x, 0))  # PyTorch truncates
+    layouts = {torch.channels_last: "acdb", torch.channels_last_3d: "acdeb", torch.contiguous_format: "abcdefghijkl"[: x.dim()]}
+    return ops.reorder(x, dtype=to.dtype, layout=layouts.get(memory_format) or None)
+
+
+def _filled(value_of: Callable[..., Any]) -> Rule:
+    def rule(*args: Any, to: Tensor, **_: Any) -> Any:
+        return ops.broadcast(value_of(*args), to.shape, dtype=to.dtype)
+
+    return rule
+
+
+RULES |= dict.fromkeys(["zeros", "zeros_like", "new_zeros"], _filled(lambda *_: 0))
+RULES |= dict.fromkeys(["ones", "ones_like", "new_ones"], _filled(lambda *_: 1))
+RULES |= dict.fromkeys(["full", "full_like", "new_full", "scalar_tensor"], _filled(lambda *args: args[-1]))
+
+
+@_rule("_softmax")
+def _softmax(x: Tensor, dim: int, half_to_float: bool, *, to: Tensor) -> Any:
+    return ops.softmax(x, dim, dtype=to.dtype)
+
+
+@_rule("_log_softmax")
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool, *, to: Tensor) -> Any:
+    return ops.log_softmax(x, dim, dtype=to.dtype)
+
+
+def _axes(x: Tensor, dim: int | Sequence[int] | None) -> Sequence[int]:
+    return [] if not x.dim() else [dim] if isinstance(dim, int) else dim or range(x.dim())
+
+
+def _reduction(kind: str) -> Rule:
+    def rule(x: Tensor, dim: Any = None, keepdim: bool = False, *, to: Any, dtype: Any = None) -> Any:
+        if isinstance(to, tuple):
+            return rule(x, dim, keepdim, to=to[0]), _reduction(f"arg{kind}")(x, dim, keepdim, to=to[1])
+        x = x if dtype in (None, x.dtype) else _copy(x, to=to)
+        return ops.reduce(x, kind, _axes(x, dim), keep_dims=keepdim, dtype=to.dtype)
+
+    return rule
+
+
+RULES |= {kind: _reduction(kind) for kind in ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")}
+RULES |= {"prod": _reduction("mul"), "amax": _reduction("max"), "amin": _reduction("min")}
+
+
+@_rule("linalg_vector_norm")
+def _norm(x: Tensor, p: float = 2, dim: Any = None, keepdim: bool = False, *, to: Tensor, dtype: Any = None) -> Any:
+    return ops.reduce(x, "norm_lp_sum", _axes(x, dim), p=p, keep_dims=keepdim, dtype=to.dtype)
+
+
+@_rule("var")
+def _variance(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False, to: Tensor) -> Any:
+    axes, wide = _axes(x, dim), _wide(to)
+    centred = ops.sub(x, ops.reduce(x, "mean", axes, dtype=wide), dtype=wide)
+    count, correction = math.prod(x.shape[axis] for axis in axes), 1 if correction is None else correction
+    return ops.div(ops.reduce(ops.square(centred), "sum", axes, keep_dims=keepdim), max(count - correction, 0), dtype=to.dtype)
+
+
+@_rule("view", "_unsafe_view", "unsqueeze", "squeeze")
+def _reshape(x: Tensor, *_: Any, to: Tensor) -> Any:
+    if x.dtype != to.dtype:
+        raise Error("dnnc.jit cannot view a tensor's bytes as another dtype")
+    return ops.reshape(x, to.shape)
+
+
+@_rule("expand")
+def _expand(x: Tensor, *_: Any, to: Tensor, implicit: bool = False) -> Any:
+    return ops.broadcast(x, to.shape)
+
+
+@_rule("transpose", "t")
+def _transpose(x: Tensor, first: int = 0, second: int = -1, *, to: Tensor) -> Any:
+    order = list(range(x.dim()))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return ops.transpose(x, order)
+
+
+@_rule("slice")
+def _slice(x: Tensor, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1, *, to: Tensor) -> Any:
+    return ops.slice(x, dim, start or 0, None if stop is None or stop >= x.shape[dim] else stop, step)
+
+
+@_rule("select")
+def _select(x: Tensor, dim: int, index: int, *, to: Tensor) -> Any:
+    return ops.reshape(ops.slice(x, dim, index, index + 1 or None), to.shape)
+
+
+@_rule("split", "split_with_sizes")
+def _split(x: Tensor, _: Any, dim: int = 0, *, to: Sequence[Tensor]) -> Any:
+    sizes = [part.shape[dim] for part in to]
+    return [ops.slice(x, dim, sum(sizes[:at]), sum(sizes[: at + 1])) for at in range(len(sizes))]
+
+
+@_rule("constant_pad_nd")
+def _pad(x: Tensor, widths: Sequence[int], value: float = 0, *, to: Tensor) -> Any:
+    untouched = [0] * (x.dim() - len(widths) // 2)
+    return ops.pad(x, [*untouched, *widths[-2::-2]], [*untouched, *widths[::-2]], value, dtype=to.dtype)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from dnnc.tuning import session
+
+
+def pytest_addoption(parser):
+    parser.addoption("--programs", type=int, default=200, help="how many random programs to try")
+
+
+def pytest_generate_tests(metafunc):
+    if "program_seed" in metafunc.fixturenames:
+        metafunc.parametrize("program_seed", range(metafunc.config.getoption("programs")))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """An empty tuning store, seeded inputs, and fresh tensors full of NaN, so that a skipped write shows."""
+    monkeypatch.setenv("DNNC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(session, "chooser", session.Untuned())
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Replaces the cost model's choice by a function of the legal configs."""
+
+    def install(pick):
+        class Forced(session.Untuned):
+            def on_miss(self, region, legal, sizes, device):
+                return pick(legal)
+
+        monkeypatch.setattr(session, "chooser", Forced())
+
+    return install
