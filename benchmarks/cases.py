@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import cudnn_lrn
 import torch
 import torch.nn.functional as F
 
-import cudnn_lrn
 import dnnc
 from dnnc.runtime.checking import random_values
 

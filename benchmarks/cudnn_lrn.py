@@ -54,7 +54,9 @@ class Forward:
 
     def __call__(self, x):
         y = torch.empty_like(x)
-        call("LRNCrossChannelForward", context(), normalizer(**self.options), 0, ONE, *described(x), ZERO, *described(y))
+        call(
+            "LRNCrossChannelForward", context(), normalizer(**self.options), 0, ONE, *described(x), ZERO, *described(y)
+        )
         return y
 
 

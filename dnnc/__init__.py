@@ -10,4 +10,17 @@ from dnnc.ir.program import Function, Module
 from dnnc.runtime.devices import interpret
 from dnnc.tuning.session import tune
 
-__all__ = ["Compiled", "Error", "Function", "Module", "Typed", "compile", "interpret", "jit", "load", "ops", "parse", "tune"]
+__all__ = [
+    "Compiled",
+    "Error",
+    "Function",
+    "Module",
+    "Typed",
+    "compile",
+    "interpret",
+    "jit",
+    "load",
+    "ops",
+    "parse",
+    "tune",
+]

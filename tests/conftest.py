@@ -5,7 +5,7 @@ from dnnc.tuning import session
 
 
 def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=200, help="how many random programs to try")
+    parser.addoption("--programs", type=int, default=300, help="how many random programs to try")
 
 
 def pytest_generate_tests(metafunc):

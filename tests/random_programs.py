@@ -102,10 +102,16 @@ class RandomProgram:
             return self.statement(f"transpose({x}, order = {order})", [shape[dim] for dim in order])
         if kind == 1:
             start, step = self.random.randrange(shape[axis]), self.random.randint(1, 3)
-            calls, size = f"slice({x}, axis = {axis}, start = {start}, step = {step})", len(range(start, shape[axis], step))
+            calls, size = (
+                f"slice({x}, axis = {axis}, start = {start}, step = {step})",
+                len(range(start, shape[axis], step)),
+            )
         elif kind == 2:
             before, after = ([n * (dim == axis) for dim in range(len(shape))] for n in self.random.sample(range(4), 2))
-            calls, size = f"pad({x}, before = {before}, after = {after}, value = 0.5)", shape[axis] + sum(before + after)
+            calls, size = (
+                f"pad({x}, before = {before}, after = {after}, value = 0.5)",
+                shape[axis] + sum(before + after),
+            )
         else:
             target = self.random.sample(shape, len(shape))
             return self.statement(f"reshape({x}, shape = {self.spelt(target)})", target)

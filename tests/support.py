@@ -39,7 +39,9 @@ def check(function, *tensors, **dims):
     tensors = tensors or inputs_for(function, **dims)
     results = function(*tensors)
     errors = errors_against_float64(function, tensors, results)
-    assert max(errors) <= 1, f"errors {errors} under {[str(k.config) for k in function.kernels]} in\n{function.function}"
+    assert max(errors) <= 1, (
+        f"errors {errors} under {[str(k.config) for k in function.kernels]} in\n{function.function}"
+    )
     return results
 
 

@@ -39,6 +39,8 @@ def check_gradients(function, tensors):
     cotangents = [torch.randn_like(ours) for ours, _ in pairs]
     if pairs:
         got = torch.autograd.grad([a for a, _ in pairs], leaves, cotangents)
-        expected = torch.autograd.grad([b for _, b in pairs], doubles, [c.double() for c in cotangents], materialize_grads=True)
+        expected = torch.autograd.grad(
+            [b for _, b in pairs], doubles, [c.double() for c in cotangents], materialize_grads=True
+        )
         for a, b in zip(got, expected, strict=True):
             assert (a - b).norm() <= 1e-3 * b.norm() + 1e-4, function.function

@@ -18,7 +18,9 @@ from dnnc.runtime.buffers import overlaps_itself
 from dnnc.runtime.devices import CPU, default_device, engine_device
 
 
-def in_order(function: Function, parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def in_order(
+    function: Function, parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
     names = [parameter.name.text for parameter in parameters]
     with located(function.name.location):
         if len(args) > len(names):
@@ -43,7 +45,9 @@ def require_tensor(value: Any, what: str) -> None:
         raise Error(f"{what} must be a plain, dense tensor on the CPU or a GPU")
 
 
-def bind_dims(parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], partial: bool = False) -> dict[str, int]:
+def bind_dims(
+    parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], partial: bool = False
+) -> dict[str, int]:
     """The value of each named dim. With `partial`, a blocked dim that no other dim gives may stay open."""
     dims: dict[str, int] = {}
     for parameter, tensor in zip(parameters, tensors, strict=True):
@@ -52,7 +56,9 @@ def bind_dims(parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], 
         with located(parameter.name.location):
             require_tensor(tensor, name)
             if tensor.dtype != declared.dtype.storage:
-                raise Error(f"{name} is {print_type(declared)}, so it needs {declared.dtype.storage}, not {tensor.dtype}")
+                raise Error(
+                    f"{name} is {print_type(declared)}, so it needs {declared.dtype.storage}, not {tensor.dtype}"
+                )
         for dim, extent in _logical_extents(parameter, tensor):
             dims.setdefault(dim, extent)
     for parameter, tensor in zip(parameters, tensors, strict=True):
@@ -64,14 +70,18 @@ def bind_dims(parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], 
         with located(parameter.name.location):
             expected = list(stored_shape(declared.dtype, shape, declared.layout))
             if len(expected) != tensor.dim():
-                raise Error(f"{name} is {print_type(declared)}, so it needs {len(expected)} dim(s), not shape {list(tensor.shape)}")
+                raise Error(f"{name} is {print_type(declared)}, so it needs {len(expected)} dim(s), not {tensor.dim()}")
             if open_dims := [dim for dim in named if dim not in dims]:
                 if partial:
                     continue
-                raise Error(f"padding hides the blocked dim {open_dims[0]}; give a number, or name it in a plain dim too")
+                raise Error(
+                    f"padding hides the blocked dim {open_dims[0]}; give a number, or name it in a plain dim too"
+                )
             if expected != list(tensor.shape):
                 known = "".join(f", with {dim} = {dims[dim]}" for dim in dict.fromkeys(named))
-                raise Error(f"{name} is {print_type(declared)}{known}, so it needs shape {expected}, not {list(tensor.shape)}")
+                raise Error(
+                    f"{name} is {print_type(declared)}{known}, so it needs shape {expected}, not {list(tensor.shape)}"
+                )
     return dims
 
 
@@ -89,7 +99,9 @@ def _logical_extents(parameter: Parameter, tensor: torch.Tensor) -> list[tuple[s
     return extents
 
 
-def find_device(parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], fallback: torch.device | None = None) -> torch.device:
+def find_device(
+    parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor], fallback: torch.device | None = None
+) -> torch.device:
     """The device that runs the kernels: that of the tensors whose engine is not declared."""
     undeclared = [(p, tensor.device) for p, tensor in zip(parameters, tensors, strict=True) if p.type.engine is None]
     gpus = [tensor.device for tensor in tensors if tensor.is_cuda]
@@ -102,7 +114,9 @@ def find_device(parameters: Sequence[Parameter], tensors: Sequence[torch.Tensor]
     return device
 
 
-def check_outs(outs: Sequence[Any], outputs: Sequence[Output], sizes: Mapping[Symbol, int], device: torch.device) -> None:
+def check_outs(
+    outs: Sequence[Any], outputs: Sequence[Output], sizes: Mapping[Symbol, int], device: torch.device
+) -> None:
     if len(outs) != len(outputs):
         raise Error(f"out= needs a tensor or None for each of the {len(outputs)} result(s), and has {len(outs)}")
     for out, output in zip(outs, outputs, strict=True):

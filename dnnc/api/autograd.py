@@ -55,7 +55,9 @@ class Trainable:
 class Differentiated:
     """A prepared call whose results join the autograd graph."""
 
-    def __init__(self, trainable: Trainable, tensors: Sequence[torch.Tensor], sizes: Sizes, device: torch.device) -> None:
+    def __init__(
+        self, trainable: Trainable, tensors: Sequence[torch.Tensor], sizes: Sizes, device: torch.device
+    ) -> None:
         self.trainable, self.sizes, self.device = trainable, sizes, device
         self.forward = trainable.forward.prepare(tensors, (), sizes, device, session.chooser)
         self.kernels = self.forward.kernels
@@ -72,7 +74,9 @@ class _Function(torch.autograd.Function):
         everything, results = [*tensors, *produced], produced[: trainable.results]
         ctx.call = call
         ctx.save_for_backward(*(everything[position] for position in trainable.derivative.saved))
-        ctx.mark_non_differentiable(*(x for at, x in enumerate(results) if at not in trainable.derivative.differentiable))
+        ctx.mark_non_differentiable(
+            *(x for at, x in enumerate(results) if at not in trainable.derivative.differentiable)
+        )
         ctx.set_materialize_grads(False)
         return tuple(results)
 

@@ -28,7 +28,9 @@ from dnnc.tuning import session
 def compile(program: Module | Function) -> Compiled:
     """A callable for a function, or for a module's only function or `@main`. Kernels are made at the first call."""
     if not isinstance(program, Module | Function):
-        raise Error(f"compile takes a module or a function from dnnc.parse or dnnc.load, not a {type(program).__name__}")
+        raise Error(
+            f"compile takes a module or a function from dnnc.parse or dnnc.load, not a {type(program).__name__}"
+        )
     function = program.entry if isinstance(program, Module) else program
     names = {parameter.name.text for parameter in function.parameters}
     return Compiled(function).bind(**{name: x for name, x in function.module.weights.items() if name in names})
@@ -64,7 +66,7 @@ class Compiled:
         if kwargs or len(args) != len(self.parameters):
             tensors = arguments.in_order(self.function, self.parameters, args, kwargs)
         outs = () if out is None else out if isinstance(out, tuple | list) else (out,)
-        key: Hashable
+        key: Any
         try:
             needs_grad = torch.is_grad_enabled() and tuple([tensor.requires_grad for tensor in tensors])
             out_key = outs and tuple(x if x is None else (signature([x]), x.requires_grad) for x in outs)
@@ -109,7 +111,9 @@ class Compiled:
             except Unresolved as unresolved:
                 self._structural_dims |= unresolved.names
 
-    def _prepare(self, tensors: Sequence[torch.Tensor], outs: Sequence[Any]) -> tuple[Call | Differentiated, list[torch.Tensor]]:
+    def _prepare(
+        self, tensors: Sequence[torch.Tensor], outs: Sequence[Any]
+    ) -> tuple[Call | Differentiated, list[torch.Tensor]]:
         function, everything = self.function, self.with_bound(tensors)
         dims = arguments.bind_dims(function.parameters, everything)
         nearby = (x.device for x in (*outs, *self._bound.values()) if isinstance(x, torch.Tensor) and x.is_cuda)

@@ -37,7 +37,7 @@ class Typed(NamedTuple):
         return declared
 
 
-def call_key(value: Any) -> Hashable:
+def call_key(value: Any) -> Any:
     """What a recorded function assumes of an argument."""
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.device
@@ -76,7 +76,9 @@ def _by_name(primitive: Primitive, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _compile(primitive: Primitive, arguments: dict[str, Any], result: Type, crosses: bool) -> Compiled:
     """With a stated device, the first operand may be anywhere."""
     recorder, stand_ins = Recorder(primitive.name), dict(arguments)
-    for position, (name, value) in enumerate(item for item in arguments.items() if isinstance(item[1], torch.Tensor | Typed)):
+    for position, (name, value) in enumerate(
+        item for item in arguments.items() if isinstance(item[1], torch.Tensor | Typed)
+    ):
         tensor, declared = (value.tensor, value.declared()) if isinstance(value, Typed) else (value, Type())
         if crosses and position == 0 and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
             declared = replace(declared, engine="cpu")
@@ -90,12 +92,16 @@ def _make(primitive: Primitive) -> Callable[..., torch.Tensor]:
     known: dict[Hashable, tuple[Compiled, list[str]]] = {}
     names = list(primitive.signature.parameters)
 
-    def op(*args: Any, dtype: Any = None, layout: Any = None, device: Any = None, out: Any = None, **kwargs: Any) -> Any:
+    def op(
+        *args: Any, dtype: Any = None, layout: Any = None, device: Any = None, out: Any = None, **kwargs: Any
+    ) -> Any:
         try:
             if recorder := ACTIVE.get():
                 if out is not None:
                     raise Error("inside dnnc.jit an op takes no out=; give it to the jitted function")
-                return recorder.record(primitive.name, _by_name(primitive, args, kwargs), _result_type(dtype, layout, device))
+                return recorder.record(
+                    primitive.name, _by_name(primitive, args, kwargs), _result_type(dtype, layout, device)
+                )
             key = (*map(call_key, args), *kwargs, *map(call_key, kwargs.values()), repr((dtype, layout, device)))
             if (found := known.get(key)) is None:
                 arguments = _by_name(primitive, args, kwargs)
@@ -103,7 +109,9 @@ def _make(primitive: Primitive) -> Callable[..., torch.Tensor]:
                 found = remember(known, key, (compiled, [parameter.name.text for parameter in compiled.parameters]))
             compiled, tensor_names = found
             kwargs.update(zip(names, args, strict=False))
-            result = compiled(*[x.tensor if isinstance(x := kwargs[name], Typed) else x for name in tensor_names], out=out)
+            result = compiled(
+                *[x.tensor if isinstance(x := kwargs[name], Typed) else x for name in tensor_names], out=out
+            )
             op.kernels = compiled.kernels  # type: ignore[attr-defined]
             return result
         except Error as error:

@@ -30,7 +30,7 @@ def parse(text: str, name: str = "<string>") -> Module:
 
 
 def load(path: str | os.PathLike[str]) -> Module:
-    """Reads a `.dnn` file. Tensors in a `.safetensors` file beside it that are named like parameters are its weights."""
+    """Reads a `.dnn` file. Its weights are the tensors named like parameters in a `.safetensors` file beside it."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"load takes a path, not a {type(path).__name__}")
     with file_errors("read", path):

@@ -19,10 +19,20 @@ from dnnc.api.compiled import Compiled
 from dnnc.errors import Error, Location
 from dnnc.ir import dtypes
 from dnnc.ir.expr import Unresolved
-from dnnc.ir.program import Argument, Call, Function, FunctionName, Item, Module, Parameter, Statement, Type, ValueName, Word
-from dnnc.ir.verifier import verify
+from dnnc.ir.program import (
+    Argument,
+    Call,
+    Function,
+    FunctionName,
+    Item,
+    Module,
+    Parameter,
+    Statement,
+    Type,
+    ValueName,
+    Word,
+)
 from dnnc.passes.expand import Scope, expand
-from dnnc.primitives import PRIMITIVES
 from dnnc.runtime.devices import default_device
 
 ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
@@ -40,7 +50,7 @@ def caller_location() -> Location | None:
         return None
     file, position = frame.f_code.co_filename, inspect.getframeinfo(frame, 0).positions
     line = linecache.getline(file, frame.f_lineno, frame.f_globals)
-    return Location(file, frame.f_lineno, (position and position.col_offset or 0) + 1, line.rstrip())
+    return Location(file, frame.f_lineno, ((position and position.col_offset) or 0) + 1, line.rstrip())
 
 
 class StandIn(torch.Tensor):
@@ -53,7 +63,7 @@ class StandIn(torch.Tensor):
         return f"<traced {self.dtype}{list(self.shape)}>"
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Error("this tensor was made while dnnc.jit traced a function, and has no value outside of it")
 
 
@@ -90,7 +100,9 @@ class Recorder:
         node = self._scope.values[name.text]
         device = self.tensors[0].device if self.tensors else default_device()
         shape = [int(extent) for extent in node.shape]
-        tensor: StandIn = StandIn._make_wrapper_subclass(StandIn, shape, strides, dtype=node.dtype.storage, device=device)
+        tensor: StandIn = StandIn._make_wrapper_subclass(
+            StandIn, shape, strides, dtype=node.dtype.storage, device=device
+        )
         tensor.value = name
         return tensor
 
@@ -104,8 +116,9 @@ class Recorder:
     def finish(self, results: Sequence[torch.Tensor]) -> Compiled:
         """Dims become names where the statements allow, so that other sizes find the same kernels."""
         returns = tuple(map(self.name_of, results))
-        function = Function(FunctionName(self.name), tuple(self._parameters), tuple(self._statements), returns, Module())
-        verify(Module({self.name: function}), PRIMITIVES)
+        function = Function(
+            FunctionName(self.name), tuple(self._parameters), tuple(self._statements), returns, Module()
+        )
         general = _with_named_dims(function)
         try:
             expand(general, {})
@@ -144,7 +157,9 @@ def _with_named_dims(function: Function) -> Function:
         declared = parameter.type
         if declared.dtype is None or declared.dtype.is_nibble or (declared.layout and declared.layout.blocks):
             return parameter
-        dims = (names.setdefault(n, f"D{len(names)}") if isinstance(n, int) and n > 1 else n for n in declared.dims or ())
+        dims = (
+            names.setdefault(n, f"D{len(names)}") if isinstance(n, int) and n > 1 else n for n in declared.dims or ()
+        )
         return replace(parameter, type=replace(declared, dims=tuple(dims)))
 
     def with_named_shape(call: Call) -> Call:

@@ -8,7 +8,9 @@ from dnnc.cli import display, options
 from dnnc.tuning.measure import Timer, require_gpu
 
 
-def bench(files: options.Files, func: options.Func = None, dim: options.Dims = None, json: options.Json = False) -> None:
+def bench(
+    files: options.Files, func: options.Func = None, dim: options.Dims = None, json: options.Json = False
+) -> None:
     """Time functions on this GPU. The roofline is each input read and each result written once, at a copy's speed."""
     problems = list(options.problems(files, func, dim))
     device = require_gpu("dnnc bench")
@@ -22,7 +24,9 @@ def bench(files: options.Files, func: options.Func = None, dim: options.Dims = N
             moved = sum(tensor.nbytes for tensor in (*problem.compiled.with_bound(tensors), *results))
             time, kernels = timer.microseconds(call), [kernel.name for kernel in problem.compiled.kernels]
             share = moved / bandwidth / time
-            records.append(problem.describe() | {"kernels": kernels, "microseconds": time, "bytes": moved, "roofline": share})
+            records.append(
+                problem.describe() | {"kernels": kernels, "microseconds": time, "bytes": moved, "roofline": share}
+            )
             rows.append([problem, len(kernels), f"{time:.1f}", f"{moved / time / 1e3:.0f}", f"{share:.0%}"])
     if json:
         display.print_json(records)

@@ -58,7 +58,9 @@ def compile_file(
         with file_errors("write", output):
             output.write_text("\n".join(texts), encoding="utf-8")
     if json:
-        display.print_json([p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)])
+        display.print_json(
+            [p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)]
+        )
     elif output is None:
         print("\n".join(texts), end="")
 
@@ -87,7 +89,9 @@ def _emit(problem: Problem, stage: Stage, target: Target, is_local: bool) -> str
         if stage is Stage.fused:
             return print_groups(executable.groups)
         device = default_device() if is_local else torch.device("cpu")
-        kernels = [launch.kernel for launch in executable.plan(tensors, (), sizes, target, session.chooser, device).launches]
+        kernels = [
+            launch.kernel for launch in executable.plan(tensors, (), sizes, target, session.chooser, device).launches
+        ]
     if stage is Stage.triton:
         return "\n\n".join(f"# {kernel.config}\n{kernel.source}" for kernel in kernels)
     return "\n".join(kernel.compile().asm[stage.value] for kernel in kernels)

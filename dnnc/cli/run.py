@@ -24,10 +24,14 @@ def run(
     file: options.File,
     func: options.Func = None,
     dim: options.Dims = None,
-    inputs: Annotated[Path | None, typer.Option(help="A .npz or .safetensors file with a tensor for each parameter.")] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="A .npz or .safetensors file with a tensor for each parameter.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For the random inputs used without --inputs.")] = 0,
     check: Annotated[bool, typer.Option("--check", help="Compare with float64, and exit 1 on a mismatch.")] = False,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the results, as .npz or .safetensors.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the results, as .npz or .safetensors.")
+    ] = None,
     json: options.Json = False,
 ) -> None:
     """Compile a function and run it: on the GPU, or else in Triton's interpreter."""
@@ -37,10 +41,12 @@ def run(
         if len(problems) > 1:
             raise Error("--output saves one run, but --dim asks for several")
     given = None if inputs is None else tensor_files.read_tensors(inputs)
-    records = []
+    records: list[tuple[Problem, dict[str, Any]]] = []
     with display.progress() as bar:
         for problem in display.track(bar, problems):
-            problem, tensors = (problem, problem.random_inputs(device, seed)) if given is None else _place(problem, given, device)
+            problem, tensors = (
+                (problem, problem.random_inputs(device, seed)) if given is None else _place(problem, given, device)
+            )
             returned = problem.compiled(*tensors)
             results = returned if isinstance(returned, tuple) else (returned,)
             names = [name.text for name in problem.compiled.function.returns]
@@ -56,24 +62,30 @@ def run(
     else:
         for problem, record in records:
             _print(problem, record)
-    if any(result.get("passed") is False for _, record in records for result in record["results"]):  # type: ignore[attr-defined]
+    if any(result.get("passed") is False for _, record in records for result in record["results"]):
         raise typer.Exit(1)
 
 
-def _place(problem: Problem, given: Mapping[str, torch.Tensor], device: torch.device) -> tuple[Problem, list[torch.Tensor]]:
+def _place(
+    problem: Problem, given: Mapping[str, torch.Tensor], device: torch.device
+) -> tuple[Problem, list[torch.Tensor]]:
     """The file's tensors in the declared types and layouts, and the sizes that they give the named dims."""
     compiled, tensors = problem.compiled, []
     for parameter in compiled.parameters:
         if (name := parameter.name.text) not in given:
-            raise Error(f"--inputs lacks a parameter: {unknown('tensor', name, given).message}", parameter.name.location)
+            raise Error(
+                f"--inputs lacks a parameter: {unknown('tensor', name, given).message}", parameter.name.location
+            )
         assert parameter.type.dtype is not None
-        tensors.append(tensor_files.as_declared(name, given[name], from_torch(parameter.type.dtype.storage) ))
+        tensors.append(tensor_files.as_declared(name, given[name], from_torch(parameter.type.dtype.storage)))
     dims = bind_dims(compiled.function.parameters, compiled.with_bound(tensors))
     if wrong := [name for name, size in problem.dims.items() if dims[name] != size]:
         raise Error(f"--dim gives {wrong[0]} = {problem.dims[wrong[0]]}, but --inputs has {dims[wrong[0]]}")
     problem = replace(problem, dims=dims)
     stored = problem.stored_inputs()
-    return problem, [options.empty(x, engine_device(x.engine, device)).copy_(t) for x, t in zip(stored, tensors, strict=True)]
+    return problem, [
+        options.empty(x, engine_device(x.engine, device)).copy_(t) for x, t in zip(stored, tensors, strict=True)
+    ]
 
 
 def _summary(name: str, tensor: torch.Tensor, error: float | None) -> dict[str, Any]:
@@ -90,7 +102,11 @@ def _print(problem: Problem, record: dict[str, Any]) -> None:
     print(display.printable(f"{problem}: {len(record['kernels'])} kernel(s) on {record['device']}"))
     rows = []
     for result in record["results"]:
-        row = [result["name"], f"{result['dtype']}{result['shape']}", *(f"{float(result[end]):.6g}" for end in ("min", "max"))]
+        row = [
+            result["name"],
+            f"{result['dtype']}{result['shape']}",
+            *(f"{float(result[end]):.6g}" for end in ("min", "max")),
+        ]
         if "passed" in result:
             row.append("passed" if result["passed"] else f"FAILED, at {float(result['error']):.3g} times the tolerance")
         rows.append(row)

@@ -27,7 +27,7 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
         try:
-            with np.lib.npyio.NpzFile(path, allow_pickle=False) as arrays:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
                 return {name: torch.from_numpy(x.astype(x.dtype.newbyteorder("="))) for name, x in arrays.items()}
         except (zipfile.BadZipFile, TypeError, AttributeError, EOFError) as error:
             raise ValueError(f"it is not an archive of numeric arrays ({error})") from None

@@ -22,27 +22,40 @@ def tune_files(
     func: options.Func = None,
     dim: options.Dims = None,
     budget: Annotated[float | None, typer.Option(help="Seconds, after which no more configs are tried.")] = None,
-    check: Annotated[bool, typer.Option("--check", help="Time nothing; exit 1 if a kernel has no stored winner.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Time nothing; exit 1 if a kernel has no stored winner.")
+    ] = False,
     json: options.Json = False,
 ) -> None:
     """Find the fastest config of each kernel on this GPU, and store it for later calls."""
     problems = list(options.problems(files, func, dim))
     device = require_gpu("dnnc tune")
     if check:
-        return _check(problems, device, json)
-    bandwidth, records, rows = Timer(device).copy_bandwidth(), [], []
+        _check(problems, device, json)
+    else:
+        _tune(problems, device, math.inf if budget is None else budget, json)
+
+
+def _tune(problems: Sequence[Problem], device: torch.device, budget: float, json: bool) -> None:
+    bandwidth, records = Timer(device).copy_bandwidth(), []
+    rows: list[list[object]] = []
     with display.progress() as bar:
         task = bar.add_task("configs")
 
         def report(_: str, done: int, total: int) -> None:
             bar.update(task, completed=done, total=total)
 
-        with session.tune(math.inf if budget is None else budget, report) as outcomes:
+        with session.tune(budget, report) as outcomes:
             for problem in display.track(bar, problems):
                 problem.compiled(*problem.random_inputs(device))
                 for found in outcomes[len(rows) :]:
                     share = found.bytes / bandwidth / found.after
-                    figures = {"config": str(found.config), "before": found.before, "after": found.after, "roofline": share}
+                    figures = {
+                        "config": str(found.config),
+                        "before": found.before,
+                        "after": found.after,
+                        "roofline": share,
+                    }
                     records.append(problem.describe() | figures)
                     rows.append([problem, found.config, f"{found.before:.1f}", f"{found.after:.1f}", f"{share:.0%}"])
             skipped = session.chooser.missing
@@ -63,6 +76,8 @@ def _check(problems: Sequence[Problem], device: torch.device, json: bool) -> Non
     if json:
         display.print_json(records)
     else:
-        display.print_table(["function", "kernels with no winner"], zip(problems, (r["missing"] for r in records), strict=True))
+        display.print_table(
+            ["function", "kernels with no winner"], zip(problems, (r["missing"] for r in records), strict=True)
+        )
     if any(record["missing"] for record in records):
         raise typer.Exit(1)

@@ -55,9 +55,11 @@ RULES |= {
 def _comparison(op: str) -> Rule:
     def rule(a: Tensor, b: Any, *, to: Tensor) -> Any:
         # PyTorch compares in the operands' common type, so 0.1 equals an f16 0.1.
-        common = torch.result_type(a, b)
-        if common.is_floating_point and not isinstance(b, Tensor):
-            b = torch.tensor(b, dtype=common).item()
+        common = torch.result_type(
+            *(torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x for x in (a, b))
+        )
+        if common.is_floating_point:
+            a, b = (ops.reorder(x, dtype=common) for x in (a, b))
         return getattr(ops, op)(a, b, dtype=to.dtype)
 
     return rule
@@ -97,8 +99,17 @@ def _gelu(x: Tensor, *, approximate: str = "none", to: Tensor) -> Any:
 
 @_rule("elu")
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1, *, to: Tensor) -> Any:
-    inner = ops.select(x, ops.mul(x, input_scale, dtype=_wide(to)), ops.gt(x, 0), dtype=_wide(to)) if input_scale != 1 else x
+    inner = (
+        ops.select(x, ops.mul(x, input_scale, dtype=_wide(to)), ops.gt(x, 0), dtype=_wide(to))
+        if input_scale != 1
+        else x
+    )
     return ops.mul(ops.elu(inner, alpha, dtype=_wide(to)), scale, dtype=to.dtype)
+
+
+@_rule("celu")
+def _celu(x: Tensor, alpha: float = 1, *, to: Tensor) -> Any:
+    return _elu(x, alpha, 1, 1 / alpha, to=to)
 
 
 @_rule("softplus")
@@ -128,14 +139,16 @@ def _logical(op: str, only_bool: bool) -> Rule:
     def rule(*operands: Tensor, to: Tensor) -> Any:
         if only_bool and to.dtype != torch.bool:
             raise Error("dnnc.jit takes bitwise ops only on bool tensors")
-        first, *others = (ops.ne(x, 0, dtype=torch.bool) for x in operands)
-        return getattr(ops, op)(first, *(others or [0]), dtype=torch.bool)
+        a, b, *_ = *(ops.ne(x, 0, dtype=torch.bool) for x in operands), 0
+        return getattr(ops, op)(a, b, dtype=torch.bool)
 
     return rule
 
 
 RULES |= {f"logical_{name}": _logical(op, False) for name, op in {"and": "min", "or": "max", "xor": "ne"}.items()}
-RULES |= {f"bitwise_{name}": _logical(op, True) for name, op in {"and": "min", "or": "max", "xor": "ne", "not": "eq"}.items()}
+RULES |= {
+    f"bitwise_{name}": _logical(op, True) for name, op in {"and": "min", "or": "max", "xor": "ne", "not": "eq"}.items()
+}
 
 
 @_rule("_to_copy", "clone", "alias")
@@ -144,7 +157,11 @@ def _copy(x: Tensor, *, to: Tensor, memory_format: Any = None, device: Any = Non
         raise Error("inside dnnc.jit, move a tensor with dnnc.ops.reorder(x, device=...)")
     if x.is_floating_point() and not to.is_floating_point() and to.dtype != torch.bool:
         x = ops.select(ops.ceil(x), ops.floor(x), ops.lt(x, 0))  # PyTorch truncates
-    layouts = {torch.channels_last: "acdb", torch.channels_last_3d: "acdeb", torch.contiguous_format: "abcdefghijkl"[: x.dim()]}
+    layouts = {
+        torch.channels_last: "acdb",
+        torch.channels_last_3d: "acdeb",
+        torch.contiguous_format: "abcdefghijkl"[: x.dim()],
+    }
     return ops.reorder(x, dtype=to.dtype, layout=layouts.get(memory_format) or None)
 
 
@@ -198,7 +215,9 @@ def _variance(x: Tensor, dim: Any = None, *, correction: float | None = None, ke
     axes, wide = _axes(x, dim), _wide(to)
     centred = ops.sub(x, ops.reduce(x, "mean", axes, dtype=wide), dtype=wide)
     count, correction = math.prod(x.shape[axis] for axis in axes), 1 if correction is None else correction
-    return ops.div(ops.reduce(ops.square(centred), "sum", axes, keep_dims=keepdim), max(count - correction, 0), dtype=to.dtype)
+    return ops.div(
+        ops.reduce(ops.square(centred), "sum", axes, keep_dims=keepdim), max(count - correction, 0), dtype=to.dtype
+    )
 
 
 @_rule("view", "_unsafe_view", "unsqueeze", "squeeze")
@@ -222,7 +241,9 @@ def _transpose(x: Tensor, first: int = 0, second: int = -1, *, to: Tensor) -> An
 
 
 @_rule("slice")
-def _slice(x: Tensor, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1, *, to: Tensor) -> Any:
+def _slice(
+    x: Tensor, dim: int = 0, start: int | None = None, stop: int | None = None, step: int = 1, *, to: Tensor
+) -> Any:
     return ops.slice(x, dim, start or 0, None if stop is None or stop >= x.shape[dim] else stop, step)
 
 

@@ -101,7 +101,7 @@ def _is_typed(value: object) -> bool:
 
 class _Tracer(TorchDispatchMode):
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.recorder, self.takes_gradients = recorder, torch.is_grad_enabled()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

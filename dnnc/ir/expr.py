@@ -240,7 +240,8 @@ def is_nonnegative(size: Size) -> bool:
         return False
     # With each size written as its own minimum plus a remainder, no term may be negative.
     shifted = total(
-        product(of(atom) + _minimum(atom) for atom in atoms) * coefficient for atoms, coefficient in terms(least).items()
+        product(of(atom) + _minimum(atom) for atom in atoms) * coefficient
+        for atoms, coefficient in terms(least).items()
     )
     return all(coefficient >= 0 for coefficient in terms(shifted).values())
 
@@ -378,6 +379,8 @@ def _mod(size: Size, modulus: Size) -> Size:
     if factored := _factor(rest, modulus):
         step, high, low = factored
         return high % (modulus // step) * step + low
-    if isinstance(digit := only_atom(rest), Digit) and (digit.modulus is None or exact_quotient(digit.modulus, modulus)):
+    if isinstance(digit := only_atom(rest), Digit) and (
+        digit.modulus is None or exact_quotient(digit.modulus, modulus)
+    ):
         return of(Digit(digit.base, digit.divisor, modulus))
     return of(Digit(rest, 1, modulus))

@@ -216,7 +216,9 @@ def topological(roots: Iterable[Node], leaves: Container[Node] = ()) -> list[Nod
     return order
 
 
-def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node], given: Mapping[Node, Node] | None = None) -> list[Node]:
+def rewrite(
+    roots: Sequence[Node], rule: Callable[[Node], Node], given: Mapping[Node, Node] | None = None
+) -> list[Node]:
     """Rebuilds the roots from the leaves up. `given` replaces nodes outright, and `rule` sees every other one."""
     new = dict(given or {})
     for node in topological(roots, new):

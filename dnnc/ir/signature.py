@@ -68,7 +68,9 @@ class Primitive:
 
 def _convert(value: Item | tuple[Item, ...], annotation: Any, what: str, resolve: Resolve) -> Any:
     is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-    options = [option for option in typing.get_args(annotation) if option is not type(None)] if is_union else [annotation]
+    options = (
+        [option for option in typing.get_args(annotation) if option is not type(None)] if is_union else [annotation]
+    )
     for option in options:
         origin, inner = typing.get_origin(option), typing.get_args(option)
         if origin is Sequence:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dnnc.errors import Error
 from dnnc.ir.dtypes import S4, S32, U8, DType
 from dnnc.ir.expr import Shape, Size, exact_quotient
 from dnnc.ir.graph import Iota, Node
 from dnnc.ir.layouts import Layout
-from dnnc.ir.maps import apply, cast
+from dnnc.ir.maps import apply, cast, where
 from dnnc.ir.views import own_index, padded, permute, replaced, reshape, strided
 
 
@@ -60,9 +62,10 @@ def pack(value: Node, layout: Layout | None) -> Node:
 def _split_nibbles(stored: Node, dtype: DType, axis: int) -> Node:
     pairs = (*stored.shape[: axis + 1], 2, *stored.shape[axis + 1 :])
     shift = Iota(S32, pairs, (), own_index(pairs)[axis + 1] * 4)
-    nibbles = apply("and", apply("shift_right", reshape(stored, replaced(pairs, axis + 1, 1)), shift), 15)
+    bits = apply("shift_right", reshape(stored, replaced(pairs, axis + 1, 1)), shift)
+    nibbles = replace(apply("and", bits, 15), reach=15)
     if dtype is S4:
-        nibbles = apply("shift_right", apply("shift_left", nibbles, 28), 28)
+        nibbles = where(nibbles > 7, nibbles - 16, nibbles)
     return cast(reshape(nibbles, replaced(stored.shape, axis, stored.shape[axis] * 2)), dtype)
 
 

@@ -29,12 +29,18 @@ def verify(module: Module, primitives: Primitives) -> None:
         graphlib.TopologicalSorter(callees).prepare()
     except graphlib.CycleError as error:
         cycle = error.args[1]
-        raise Error(f"functions may not recur: {' -> '.join(map(repr, cycle))}", module[cycle[0]].name.location) from None
+        raise Error(
+            f"functions may not recur: {' -> '.join(map(repr, cycle))}", module[cycle[0]].name.location
+        ) from None
 
 
 def _verify_function(function: Function, primitives: Primitives) -> None:
     values: set[str] = set()
-    scopes = {ValueName: ("value", values), FunctionName: ("function", function.module), Word: ("dim", function.dim_names)}
+    scopes = {
+        ValueName: ("value", values),
+        FunctionName: ("function", function.module),
+        Word: ("dim", function.dim_names),
+    }
 
     def define(name: ValueName) -> None:
         if name.text in values:

@@ -62,9 +62,7 @@ class Builder:
         self._scopes[0].append(ir.BlockId(result, counter))
         return self._bind(result, blocks)
 
-    def variable(
-        self, name: str, value: Size, extent: Size, valid: Shape | None = None, inline: bool = False
-    ) -> Size:
+    def variable(self, name: str, value: Size, extent: Size, valid: Shape | None = None, inline: bool = False) -> Size:
         """Names `value` as an index into `range(extent)`.
 
         `valid` gives conditions that imply the range, to use in its place. An `inline` variable is spelt out in
@@ -159,7 +157,9 @@ class Builder:
 
     def load(self, address: Address) -> Operand:
         buffer, eviction = address.buffer, self.eviction
-        return self._emit(address, buffer.name, buffer.dtype, address.operands, lambda r: ir.Load((r,), address, eviction))
+        return self._emit(
+            address, buffer.name, buffer.dtype, address.operands, lambda r: ir.Load((r,), address, eviction)
+        )
 
     def store(self, address: Address, value: Operand) -> None:
         self._scopes[-1].append(ir.Store((value,), address, self.eviction))

@@ -78,7 +78,7 @@ class Emitter:
             case Const():
                 return (convert(builder, Literal.of(node.value, node.dtype.arithmetic), node.dtype),)
             case Iota():
-                position = builder.index(*at([node.value], node, here))
+                position = builder.index(at([node.value], node, here)[0])
                 return (builder.apply("cast", position, dtype=node.dtype, name="position"),)
             case Pick():
                 return ((yield Element(node.operands[0], index))[node.which],)

@@ -52,7 +52,9 @@ def combine(builder: Builder, node: Reduce, partials: Sequence[Partial]) -> Stat
     def fold(op: str, values: Sequence[Operand]) -> Operand:
         by_axis: dict[Axis | None, list[Operand]] = {}
         for value, partial in zip(values, partials, strict=True):
-            by_axis.setdefault(partial.axis, []).append(builder.select(partial.mask, value, *identity(op, value.dtype)))
+            by_axis.setdefault(partial.axis, []).append(
+                builder.select(partial.mask, value, identity(op, value.dtype)[0])
+            )
         folded = ((axis, chain(op, tiles)) for axis, tiles in by_axis.items())
         return chain(op, [builder.collapse(op, tile, axis, _NAMES[op]) if axis else tile for axis, tile in folded])
 
@@ -70,12 +72,14 @@ def combine(builder: Builder, node: Reduce, partials: Sequence[Partial]) -> Stat
         top = chain("max", [fold("max", values), empty_state(node)[0]])
         terms = []
         for value, total in zip(values, seconds, strict=True):
-            weight = scalar_op(builder, "fast_exp", (builder.apply("sub", value, top, name="shifted"),), top.dtype, "exp")
+            weight = scalar_op(
+                builder, "fast_exp", (builder.apply("sub", value, top, name="shifted"),), top.dtype, "exp"
+            )
             terms.append(weight if isinstance(total, Literal) else builder.apply("mul", total, weight))
         return top, fold("add", terms)
     best = fold(node.monoid.removeprefix("arg"), values)
     candidates = []
     for value, position in zip(values, seconds, strict=True):
         is_best, is_nan = builder.apply("eq", value, best, dtype=BOOL), builder.apply("ne", value, value, dtype=BOOL)
-        candidates.append(builder.select(builder.apply("or", is_best, is_nan), position, *identity("min", S64)))
+        candidates.append(builder.select(builder.apply("or", is_best, is_nan), position, identity("min", S64)[0]))
     return best, fold("min", candidates)

@@ -159,7 +159,9 @@ class _Printer:
             case ir.Apply():
                 return self.apply(op)
             case ir.BlockId():
-                return self.as_index(f"take_ticket({self.pointer(op.counter, ())})" if op.counter else "tl.program_id(0)")
+                return self.as_index(
+                    f"take_ticket({self.pointer(op.counter, ())})" if op.counter else "tl.program_id(0)"
+                )
             case ir.Collapse():
                 whole = joint_axes([op.operand, Lanes((op.axis,), S32)])
                 arguments = f"{self.filled(op.operand, whole)}, {whole.index(op.axis)}"
@@ -218,7 +220,9 @@ class _Printer:
             return self.cast(typed[0], operands[0].dtype, op.result.dtype)
         if op.op.startswith("round_to"):
             limits = f"{self.text(operands[1])}, {self.text(operands[2])}"
-            return f"{op.op}({typed[0]}, {limits}{'' if op.op == 'round_to_byte' else f', {self.type(op.result.dtype)}'})"
+            return (
+                f"{op.op}({typed[0]}, {limits}{'' if op.op == 'round_to_byte' else f', {self.type(op.result.dtype)}'})"
+            )
         takes_numbers = op.op in ("min", "max", "fast_pow", "fma") and op.result.dtype in (F32, S32)
         arguments = (x if takes_numbers and _is_ordinary(x) else text for x, text in zip(loose, typed, strict=True))
         return f"{_CALLS[op.op]}({', '.join(arguments)})"

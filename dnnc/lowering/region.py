@@ -47,7 +47,9 @@ def memory_order(offset: Size, axes: Sequence[Index], buckets: Buckets) -> Band:
 class Region:
     """Its axes are the group's, put in memory order, with neighbours merged where every access allows."""
 
-    def __init__(self, name: str, group: Group, buffers: Mapping[Node, Buffer], buckets: Buckets, target: Target) -> None:
+    def __init__(
+        self, name: str, group: Group, buffers: Mapping[Node, Buffer], buckets: Buckets, target: Target
+    ) -> None:
         self.name, self.group, self.buckets, self.target = name, group, buckets, target
         self.buffers = {element.node: buffers[element.node] for element in group.reads + group.writes}
         self.accesses: list[Access] = []
@@ -135,7 +137,11 @@ class Region:
         # Pointwise kernels follow what they write, and reductions what they read.
         leader = max(
             self.accesses,
-            key=lambda a: (len(expr.indices(a.offset).intersection(axes)), a.elements, a.is_write != bool(self.group.spaces)),
+            key=lambda a: (
+                len(expr.indices(a.offset).intersection(axes)),
+                a.elements,
+                a.is_write != bool(self.group.spaces),
+            ),
         )
         band: list[Index] = []
         self._parts |= {axis: expr.of(axis) for axis in axes}
@@ -154,6 +160,8 @@ class Region:
         is_divided = any(isinstance(atom, expr.Digit) and merged in expr.indices(atom.base) for atom in digits)
         if is_divided or self.sliding.intersection(parts):
             return None
-        self.accesses = [Access(a.buffer, at, a.elements, a.is_write) for a, at in zip(self.accesses, offsets, strict=True)]
+        self.accesses = [
+            Access(a.buffer, at, a.elements, a.is_write) for a, at in zip(self.accesses, offsets, strict=True)
+        ]
         self._parts = {axis: expr.substitute(part, parts) for axis, part in self._parts.items()}
         return merged

@@ -28,7 +28,9 @@ def convert(builder: Builder, x: Operand, dtype: DType, name: str = "") -> Opera
     name = name or f"{getattr(x, 'name', 'constant')}_{dtype}"
     if x.dtype is not x.dtype.arithmetic:
         wide = x.dtype.arithmetic
-        return convert(builder, builder.apply("cast", x, dtype=wide, name=name if wide is dtype else "wide"), dtype, name)
+        return convert(
+            builder, builder.apply("cast", x, dtype=wide, name=name if wide is dtype else "wide"), dtype, name
+        )
     if dtype is BOOL:
         return builder.apply("ne", x, Literal.of(0, x.dtype), dtype=BOOL, name=name)
     if dtype.limits is None:
@@ -36,7 +38,9 @@ def convert(builder: Builder, x: Operand, dtype: DType, name: str = "") -> Opera
     elif x.dtype.is_float:
         op = "round_to_byte" if x.dtype is F32 and dtype.bits <= 8 else "round_to_integer"
         limits = (Literal.of(limit, S64) for limit in dtype.limits)
-        x = builder.apply(op, x, *limits, dtype=S64 if dtype is S64 else S32, name=name if dtype.bits > 8 else "rounded")
+        x = builder.apply(
+            op, x, *limits, dtype=S64 if dtype is S64 else S32, name=name if dtype.bits > 8 else "rounded"
+        )
     elif not dtype.holds(x.dtype):
         low, high = (Literal.of(limit, x.dtype) for limit in dtype.limits)
         x = builder.apply("min", builder.apply("max", x, low, name="held"), high, name="held")

@@ -33,7 +33,9 @@ def vectorize(body: list[Op]) -> list[Op]:
 
 def _is_joinable(op: Load | Store) -> bool:
     exchanges = op.waits if isinstance(op, Load) else op.publishes
-    return op.address.buffer.aligned and op.address.offset is not None and bool(op.address.offset.axes) and not exchanges
+    return (
+        op.address.buffer.aligned and op.address.offset is not None and bool(op.address.offset.axes) and not exchanges
+    )
 
 
 def _full_runs(span: range, present: Set[int]) -> Iterator[range]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from dnnc.ir.graph import Graph, Map, Node, Scan
+from dnnc.ir.graph import Const, Graph, Map, Node, Scan
 
 
 def contract(graph: Graph) -> Graph:
@@ -19,7 +19,8 @@ def contract(graph: Graph) -> Graph:
     new: dict[Node, Node] = {}
 
     def is_private_product(node: Node) -> bool:
-        return isinstance(node, Map) and node.op == "mul" and not node.name and readers[node] == 1
+        is_trivial = any(isinstance(factor, Const) and factor.value == 1 for factor in node.operands)
+        return isinstance(node, Map) and node.op == "mul" and not (node.name or is_trivial) and readers[node] == 1
 
     for node in nodes:
         operands = tuple(new[operand] for operand in node.operands)

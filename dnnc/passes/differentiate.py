@@ -23,15 +23,19 @@ class Derivative:
         self._active: set[Node] = set(self._wanted)
         for node in self._nodes:
             is_detached = isinstance(node, Custom) and node.rule is None
-            if node.dtype.is_float and not is_detached and not self._active.isdisjoint(node.operands):
+            if (
+                node.dtype.is_float
+                and not is_detached
+                and (node.is_empty or not self._active.isdisjoint(node.operands))
+            ):
                 self._active.add(node)
         self.differentiable = [at for at, output in enumerate(graph.outputs) if output.node in self._active]
         """The positions of the results that a gradient flows through."""
 
         sources: dict[Node, int] = {node: position for position, node in enumerate(graph.inputs)}
         for position, output in enumerate(graph.outputs, len(graph.inputs)):
-            if (node := _stated_result(output.node)) is not None:
-                sources[node] = position
+            if (stated := _stated_result(output.node)) is not None:
+                sources[stated] = position
         statistics = {node for node in self._nodes if _is_statistic(node)}
         _, gradients = self._pull_back(self.differentiable)
         needed = topological(gradients, statistics | sources.keys())

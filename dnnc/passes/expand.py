@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from dnnc.errors import Error, located
+from dnnc.errors import Error, located, unknown
 from dnnc.ir import storage
 from dnnc.ir.dtypes import F64, U8
 from dnnc.ir.expr import Shape, Size, Symbol, of, product
@@ -66,9 +66,11 @@ class Scope:
         results: list[Node] = []
         for position, call in enumerate(statement.calls):
             primitive = PRIMITIVES[call.op.text]
-            resolve = partial(self._resolve, piped=results[:1], in_f64=declared.dtype is F64)
+            resolve = partial(self._resolve, piped=results[:1])
             with located(call.op.location):
                 arguments = primitive.bind(arguments_of(statement, position), resolve)
+                if declared.dtype is F64:
+                    arguments |= {key: cast(x, F64) for key, x in arguments.items() if isinstance(x, Node)}
                 returned = primitive.define(**arguments)
                 first, *others = returned if isinstance(returned, tuple) else (returned,)
                 _within_limits(first.shape)
@@ -80,7 +82,9 @@ class Scope:
         assert dtype is not None
         if len(statement.results) > len(results):
             extra = statement.results[len(results)]
-            raise Error(f"{first_call.op.text} has {len(results)} result(s), not {len(statement.results)}", extra.location)
+            raise Error(
+                f"{first_call.op.text} has {len(results)} result(s), not {len(statement.results)}", extra.location
+            )
         results[0] = cast(results[0], dtype)
         with located(declared.location):
             if declared.dims is not None and self._shape(declared) != results[0].shape:
@@ -100,13 +104,14 @@ class Scope:
     def _shape(self, declared: Type) -> Shape:
         return tuple(self.dims[dim] if isinstance(dim, str) else dim for dim in declared.dims or ())
 
-    def _resolve(self, name: Name, piped: Sequence[Node], in_f64: bool) -> Any:
+    def _resolve(self, name: Name, piped: Sequence[Node]) -> Any:
         if isinstance(name, FunctionName):
             return partial(_expand_cell, self.module[name.text])
         if isinstance(name, Word):
+            if name.text not in self.dims:
+                raise unknown("dim", name.text, self.dims)
             return self.dims[name.text]
-        value = piped[0] if name is PIPED else self.values[name.text]
-        return cast(value, F64) if in_f64 else value
+        return piped[0] if name is PIPED else self.values[name.text]
 
 
 def _expand_cell(cell: Function, operands: Sequence[Node]) -> Graph:

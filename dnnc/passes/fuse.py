@@ -129,7 +129,9 @@ class _Fuser:
             theirs = self.ancestry[group.writes[0].node]
             alike = shape == tuple(axis.extent for axis in group.axes) and own.reductions == theirs.reductions
             index = spread(group.axes, node.shape) if alike else ()
-            fits = alike and (not isinstance(node, Reduce) or is_window(node) or _is_once_a_row(node, _Use(group, index)))
+            fits = alike and (
+                not isinstance(node, Reduce) or is_window(node) or _is_once_a_row(node, _Use(group, index))
+            )
             if fits and own.inputs & theirs.inputs and len(group.writes) < _MOST_WRITES:
                 return _Use(group, index)
         axes = tuple(Index(f"a{dim}", extent) for dim, extent in enumerate(shape))
@@ -144,7 +146,8 @@ class _Fuser:
         self.groups.append(Group((), (), writes=writes, reads=reads))
 
     def _compute(self, node: Node, use: _Use) -> None:
-        group, reduced = use.group, tuple[()]()
+        group = use.group
+        reduced: Shape = ()
         if isinstance(node, Reduce) and is_window(node):
             offsets = [Index(f"w{len(group.windows) + at}", extent) for at, extent in enumerate(node.extents)]
             group.windows += offsets
@@ -178,7 +181,11 @@ def _visits_once(node: Node, use: _Use, may_set_rows: bool) -> bool:
     """Whether the group computes every element of the node, each in one place, so that it can store it in passing."""
     axes = [only_atom(i) for i, extent in zip(use.at, node.shape, strict=True) if extent != 1]
     extents = tuple(axis.extent if isinstance(axis, Index) else None for axis in axes)
-    if extents != without_ones(node.shape) or len(set(axes)) < len(axes) or any(i for i in use.at if isinstance(i, int)):
+    if (
+        extents != without_ones(node.shape)
+        or len(set(axes)) < len(axes)
+        or any(i for i in use.at if isinstance(i, int))
+    ):
         return False
     if may_set_rows and set(axes) <= set(use.group.axes):
         _keep_only(use)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
 from dataclasses import replace
 
 from dnnc.ir.graph import Const, Custom, Graph, Input, Map, Node, Pick, Reduce, Scan, View
@@ -13,7 +12,7 @@ from dnnc.ir.reductions import identity
 
 def simplify(graph: Graph) -> Graph:
     """The result has no gradient rules left in it."""
-    shared: dict[Hashable, Node] = {}
+    shared: dict[object, Node] = {}
 
     def rule(node: Node) -> Node:
         node = _simplest(node)

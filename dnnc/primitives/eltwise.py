@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from dnnc.ir.graph import Custom, Node
-from dnnc.ir.maps import apply, where
+from dnnc.ir.graph import Const, Custom, Node
+from dnnc.ir.maps import apply, cast, where
 from dnnc.primitives.registry import primitive
 
 
@@ -161,7 +161,8 @@ def ceil(x: Node) -> Node:
 @primitive
 def sign(x: Node) -> Node:
     """1, 0 or -1; 0 for NaN."""
-    return (x > 0) - (x < 0)
+    y = cast((x > 0) - (x < 0), x.dtype.arithmetic)
+    return Custom(y.dtype, y.shape, (y, x), lambda dy, *_: Const(dy.dtype, dy.shape, (), 0))
 
 
 @primitive

@@ -63,7 +63,9 @@ def _norm(x: Node, kind: Kind, dims: Sequence[int], p: float, eps: float) -> Nod
         return total
     root = power(total, 1 / p)
     # The root's slope is infinite at 0, where PyTorch takes the subgradient 0.
-    return Custom(root.dtype, root.shape, (root, total), lambda dy, y, total: where(total <= 0, 0, dy * y / (total * p)))
+    return Custom(
+        root.dtype, root.shape, (root, total), lambda dy, y, total: where(total <= 0, 0, dy * y / (total * p))
+    )
 
 
 def _logsumexp(x: Node, dims: Sequence[int]) -> Node:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dnnc.errors import Error
 from dnnc.ir.dtypes import F32
 from dnnc.ir.graph import Node
-from dnnc.ir.views import expand, reshape, replaced
+from dnnc.ir.views import expand, replaced, reshape
 from dnnc.primitives.registry import primitive, primitive_of_type
 
 

@@ -26,7 +26,7 @@ def scan(
     `scan` returns each output at every step (with none, the first state), then each final state.
     """
     lengths = {x.shape[0] if x.rank else -1 for x in inputs} | ({steps} if steps is not None else set())
-    if len(lengths) != 1 or not is_nonnegative(steps := lengths.pop()):
+    if len(lengths) != 1 or not is_nonnegative(count := lengths.pop()):
         raise Error("scan needs inputs whose first dims agree, or steps where it has no input")
     if not state:
         raise Error("scan needs a state")
@@ -36,6 +36,6 @@ def scan(
         expected = ", ".join(f"{x.dtype}{list(x.shape)}" for x in state)
         raise Error(f"the cell must first return the next state: {expected}")
     outputs = returned[len(state) :] or returned[:1]
-    node = Scan(state[0].dtype, (), (*inputs, *state, *weights), body, len(inputs), len(state), steps, reverse)
-    types = [(x.dtype, (steps, *x.shape)) for x in outputs] + [(x.dtype, x.shape) for x in state]
+    node = Scan(state[0].dtype, (), (*inputs, *state, *weights), body, len(inputs), len(state), count, reverse)
+    types = [(x.dtype, (count, *x.shape)) for x in outputs] + [(x.dtype, x.shape) for x in state]
     return tuple(Pick(dtype, shape, (node,), which) for which, (dtype, shape) in enumerate(types))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from dnnc.errors import Error
@@ -14,16 +15,16 @@ from dnnc.primitives.registry import primitive
 @primitive
 def reshape(x: Node, shape: Sequence[Size]) -> Node:
     """The same elements, row-major, in another shape. One dim may be -1."""
-    count, known = product(x.shape), product(n for n in shape if n != -1)
     if shape.count(-1) > 1 or not all(n == -1 or is_nonnegative(n) for n in shape):
         raise Error(f"a shape has dims from 0 up and at most one -1, not {list(shape)}")
-    inferred: Size = 0
-    if -1 in shape and known != 0:
-        inferred = exact_quotient(count, known) or int(count) // int(known)
-    result = tuple(inferred if n == -1 else n for n in shape)
-    if (-1 in shape and known == 0) or (product(result) != count and int(product(result)) != int(count)):
+    # Named dims that both sides have cancel. The call decides about any that are left.
+    have, want = (Counter(n for n in side if n != -1) for side in (x.shape, shape))
+    shared = Counter({n: count for n, count in (have & want).items() if n != 0})
+    count, known = product((have - shared).elements()), product((want - shared).elements())
+    inferred = 1 if -1 not in shape or known == 0 else exact_quotient(count, known) or int(count) // int(known)
+    if (-1 in shape and known == 0) or (known * inferred != count and int(known * inferred) != int(count)):
         raise Error(f"cannot reshape {list(x.shape)} to {list(shape)}")
-    return views.reshape(x, result)
+    return views.reshape(x, tuple(inferred if n == -1 else n for n in shape))
 
 
 @primitive

@@ -25,7 +25,7 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """Outermost in memory first. The strides of unit and of broadcast dims say nothing, so they keep their places."""
     order = list(range(tensor.dim()))
     moving = [dim for dim in order if tensor.shape[dim] > 1 and tensor.stride(dim)]
-    for place, dim in zip(moving, sorted(moving, key=lambda dim: -tensor.stride(dim)), strict=True):
+    for place, dim in zip(moving, sorted(moving, key=lambda dim: -tensor.stride()[dim]), strict=True):
         order[place] = dim
     return tuple(order)
 

@@ -21,7 +21,9 @@ def random_values(dtype: DType, shape: Sequence[int], generator: torch.Generator
     if dtype.limits is not None:
         low, high = max(dtype.limits[0], -128), min(dtype.limits[1], 255 if dtype.bits <= 8 else 127)
         kind = torch.uint8 if dtype is BOOL else dtype.storage
-        return torch.randint(low, high + 1, shape, generator=generator, device=generator.device, dtype=kind).to(dtype.storage)
+        return torch.randint(low, high + 1, shape, generator=generator, device=generator.device, dtype=kind).to(
+            dtype.storage
+        )
     values = torch.randn(shape, generator=generator, device=generator.device)
     return (values.abs() / 64 + 1 / 256 if values.numel() == 1 else values).to(dtype.storage)
 
@@ -36,7 +38,9 @@ class Tolerance:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         read = {operand for node in nodes for operand in node.operands}
-        casts = (node for node in nodes if isinstance(node, Map) and node.op == "cast" and node.operands[0].dtype.is_float)
+        casts = (
+            node for node in nodes if isinstance(node, Map) and node.op == "cast" and node.operands[0].dtype.is_float
+        )
         self.exact = not any(node.dtype.is_float for node in nodes)
         self.computes_in_f32 = any(node.dtype is F32 and isinstance(node, Map | Reduce) for node in nodes)
         self.rounds_on_the_way = any(node in read and not node.dtype.holds(F32) for node in casts)
@@ -54,7 +58,10 @@ class Tolerance:
         got, expected = got.double(), expected.double()
         size = expected.abs().nan_to_num(0, posinf=0)
         if dtype.is_float:
-            limits, slack = torch.finfo(dtype.storage), _F32_SLACK if self.computes_in_f32 or dtype.bits < 64 else _F64_SLACK
+            limits, slack = (
+                torch.finfo(dtype.storage),
+                _F32_SLACK if self.computes_in_f32 or dtype.bits < 64 else _F64_SLACK,
+            )
             allowed = (2 * limits.eps + slack) * size + slack * size.mean() + 2 * limits.eps * limits.tiny
             same = (got == expected.to(dtype.storage).double()) | (got.isnan() & expected.isnan())
         else:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -47,7 +48,7 @@ def engine_device(engine: str | None, running_on: torch.device) -> torch.device:
 def target_of(device: torch.device) -> Target:
     if device == CPU:
         return Target()
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or gpu.major < 8:
         raise Error(f"dnnc needs an NVIDIA GPU of compute capability 8.0 or more, and {device} is a {gpu.name}")
     capability = gpu.major * 10 + gpu.minor

@@ -107,7 +107,7 @@ class _Evaluator:
             dim = axes_of(node.shape).index(atom)
             return torch.arange(self.shape(node)[dim], device=self.device).view(-1, *[1] * (node.rank - 1 - dim))
 
-        terms = (math.prod(map(value, atoms), start=k) for atoms, k in expr.terms(size).items())  # type: ignore[type-var]
+        terms = (math.prod(map(value, atoms), start=k) for atoms, k in expr.terms(size).items())
         return torch.as_tensor(sum(terms), device=self.device)
 
     def view(self, node: View, source: torch.Tensor) -> torch.Tensor:
@@ -119,7 +119,11 @@ class _Evaluator:
 
     def scan(self, node: Scan, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         first_weight = node.sequences + node.states
-        sequences, state, weights = operands[: node.sequences], operands[node.sequences : first_weight], operands[first_weight:]
+        sequences, state, weights = (
+            operands[: node.sequences],
+            operands[node.sequences : first_weight],
+            operands[first_weight:],
+        )
         steps = expr.evaluate(node.steps, self.sizes)
         returned = [output.node for output in node.body.outputs]
         outputs = [
@@ -136,7 +140,9 @@ class _Evaluator:
 
 def _reduce(node: Reduce, x: torch.Tensor) -> list[torch.Tensor]:
     kept = [dim for dim in range(x.dim()) if dim not in node.axes]
-    rows = x.permute([*kept, *node.axes]).reshape(math.prod(x.shape[d] for d in kept), math.prod(x.shape[d] for d in node.axes))
+    rows = x.permute([*kept, *node.axes]).reshape(
+        math.prod(x.shape[d] for d in kept), math.prod(x.shape[d] for d in node.axes)
+    )
     if rows.shape[1] == 0:
         return [rows.new_full(rows.shape[:1], part) for part in identity(node.monoid, node.dtype)]
     if node.monoid == "softmax":

@@ -12,7 +12,7 @@ from dnnc.ir.expr import Symbol
 from dnnc.ir.graph import Graph, Node
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config
-from dnnc.lowering.target import Buckets, Buffer, next_power_of_two
+from dnnc.lowering.target import Buckets, Buffer, Target, next_power_of_two
 from dnnc.passes.contract import contract
 from dnnc.passes.fuse import fuse
 from dnnc.passes.simplify import simplify
@@ -21,7 +21,6 @@ from dnnc.runtime.buffers import Allocation, describe, may_overlap
 from dnnc.runtime.devices import engine_device, target_of
 from dnnc.runtime.launch import Launches
 from dnnc.runtime.plan import Plan, make_plan
-from dnnc.lowering.target import Target
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 Outs: TypeAlias = Sequence[torch.Tensor | None]
@@ -37,7 +36,9 @@ class Executable:
         self.graph, self.groups = fuse(simplify(contract(graph)))
         self._plans: dict[Hashable, Plan] = {}
 
-    def prepare(self, tensors: Sequence[torch.Tensor], outs: Outs, sizes: Sizes, device: torch.device, choose: Chooser) -> Call:
+    def prepare(
+        self, tensors: Sequence[torch.Tensor], outs: Outs, sizes: Sizes, device: torch.device, choose: Chooser
+    ) -> Call:
         """A call for any tensors with these shapes, strides, alignments and devices."""
 
         def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -61,7 +62,9 @@ class Executable:
     ) -> Plan:
         """Adds to `sizes` the strides that become kernel arguments."""
         graph = self.graph
-        given: dict[Node, Buffer] = {x: describe(x.name, x, t, sizes) for x, t in zip(graph.inputs, tensors, strict=True)}
+        given: dict[Node, Buffer] = {
+            x: describe(x.name, x, t, sizes) for x, t in zip(graph.inputs, tensors, strict=True)
+        }
         for output, out in zip(graph.outputs, outs, strict=False):
             if out is not None:
                 given[output.node] = describe(output.name, output.node, out, sizes)
@@ -106,7 +109,9 @@ class Call:
 
     def _can_write(self, position: int, out: torch.Tensor, tensors: Sequence[torch.Tensor], outs: Outs) -> bool:
         """Whether the kernels may write straight into `out`, rather than into a tensor that is then copied."""
-        others = [other for at, other in enumerate(outs) if at != position and other is not None and may_overlap(out, other)]
+        others = [
+            other for at, other in enumerate(outs) if at != position and other is not None and may_overlap(out, other)
+        ]
         if any(other.data_ptr() == out.data_ptr() for other in others):
             raise Error("two results are given the same memory in out=")
         shared = ((at, tensor) for at, tensor in enumerate(tensors) if may_overlap(out, tensor))

@@ -60,7 +60,9 @@ def _patched() -> Iterator[None]:
     try:
         scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
         scope.set_attr(JITFunction, "__call__", lambda jitted, *args, **kw: _rewritten(jitted.fn)(*args, **kw))
-        scope.set_attr(interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False))
+        scope.set_attr(
+            interpreter.interpreter_builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)
+        )
         scope.set_attr(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves)
         scope.set_attr(tl, "inline_asm_elementwise", _instruction)
         for name, method in _BUILDER_METHODS.items():
@@ -97,11 +99,16 @@ def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 _BUILDER_METHODS: dict[str, Callable[..., Any]] = {
-    **{"cast_impl": _cast, "create_fp_to_fp": _cast, "create_dot": _dot, "create_fma": _fma},
+    "cast_impl": _cast,
+    "create_fp_to_fp": _cast,
+    "create_dot": _dot,
+    "create_fma": _fma,
     "create_maxnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmax),
     "create_minnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmin),
     # A scalar is an array of one element here, so joining two would give a matrix.
-    "create_join": lambda _, a, b: _Handle(np.stack([a.data, b.data], -1).reshape(_joined_shape(a.data.shape)), a.dtype.scalar),
+    "create_join": lambda _, a, b: _Handle(
+        np.stack([a.data, b.data], -1).reshape(_joined_shape(a.data.shape)), a.dtype.scalar
+    ),
 }
 
 

@@ -61,7 +61,9 @@ def make_plan(
         if not all(write.node.is_empty for write in group.writes):
             regions.append(region := Region(graph.name, group, buffers, buckets, target))
             launches += lower(region, choose(region))
-    return Plan([buffers[x] for x in graph.inputs], [buffers[output.node] for output in graph.outputs], regions, launches)
+    return Plan(
+        [buffers[x] for x in graph.inputs], [buffers[output.node] for output in graph.outputs], regions, launches
+    )
 
 
 def lower(region: Region, config: Config) -> list[Launch]:

@@ -53,7 +53,7 @@ class _Ring:
     def __init__(self) -> None:
         with torch.inference_mode(False):
             self.slots = torch.empty(_SLOTS, _SLOT_BYTES, dtype=torch.uint8, device=CPU, pin_memory=True).unbind()
-        self.copied = [torch.cuda.Event() for _ in self.slots]  # type: ignore[no-untyped-call]
+        self.copied = [torch.cuda.Event() for _ in self.slots]
         self.lock = threading.Lock()
 
     def upload(self, host: tuple[torch.Tensor, ...], gpu: tuple[torch.Tensor, ...]) -> None:

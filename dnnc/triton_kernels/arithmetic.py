@@ -35,8 +35,9 @@ def divide_by_shared(x, divisor):
     divisor *= scale
     reciprocal = tl.div_rn(tl.full(divisor.shape, 1.0, tl.float32), divisor)
     quotient = x * reciprocal
-    remainder = tl.fma(quotient, divisor * -1.0, x)
-    return tl.where(tl.abs(remainder) > 0.0, tl.fma(remainder, reciprocal, quotient), quotient) * scale
+    corrected = tl.fma(tl.fma(quotient, divisor * -1.0, x), reciprocal, quotient)
+    # The correction turns an infinity into NaN, and loses the sign of a zero.
+    return tl.where(tl.abs(corrected) > 0.0, corrected, quotient) * scale
 
 
 @triton.jit

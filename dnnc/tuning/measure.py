@@ -31,7 +31,7 @@ class Timer:
         """The median."""
         with torch.cuda.device(self._device):
             work()
-            pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]  # type: ignore[no-untyped-call]
+            pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
             for start, stop in pairs:
                 self._flush.sum()
                 start.record()
@@ -42,6 +42,8 @@ class Timer:
 
     def copy_bandwidth(self) -> float:
         """Bytes read and written a microsecond, by a copy of 1 GiB: the roofline of a streaming kernel."""
-        source = torch.randint(256, [min(1 << 30, torch.cuda.mem_get_info(self._device)[0] // 4)], dtype=torch.uint8, device=self._device)
+        source = torch.randint(
+            256, [min(1 << 30, torch.cuda.mem_get_info(self._device)[0] // 4)], dtype=torch.uint8, device=self._device
+        )
         target = torch.empty_like(source)
         return 2 * source.nbytes / self.microseconds(lambda: target.copy_(source))

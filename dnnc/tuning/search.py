@@ -77,7 +77,9 @@ def search(
     default = legal[0]
     finals = {c: timer.microseconds(runs[c]) for c in [default, *sorted(timings, key=timings.__getitem__)[:_FINALISTS]]}
     best = min(finals, key=lambda config: finals[config] * (1 if config == default else 1 + _NOISE))
-    return Outcome(region.name, best, finals[default], finals[best], sum(t.nbytes for t in tensors.values()), timings | finals)
+    return Outcome(
+        region.name, best, finals[default], finals[best], sum(t.nbytes for t in tensors.values()), timings | finals
+    )
 
 
 def _next_batch(untried: Sequence[Config], timings: Mapping[Config, float]) -> list[Config]:

@@ -18,7 +18,7 @@ from dnnc.tuning.measure import require_gpu
 
 
 class Untuned:
-    """A chooser that times nothing. Plans are cached by chooser, so a new one makes calls look their configs up again."""
+    """A chooser that times nothing. Plans are cached by chooser, so under a new one calls read the store again."""
 
     def __init__(self) -> None:
         self.missing: set[str] = set()

@@ -45,8 +45,12 @@ def tilings(region: Region, schedule: str, unroll: tuple[int, ...], overhead: fl
             for lanes in _tiles(warps * 32 * per_thread, limits):
                 # A flat walk gathers across a crossing, so only what one warp reads at once is contiguous.
                 together = [min(lanes[0], _WARP_VECTOR)] if count == 1 and is_crossed else lanes
-                reach = cost.reach(region, zip(bands, together, strict=True), dict(zip(region.kept, unroll, strict=True)))
-                padding = math.prod(cost.padding(size, n) for size, n in zip(sizes, lanes, strict=True) if isinstance(size, int))
+                reach = cost.reach(
+                    region, zip(bands, together, strict=True), dict(zip(region.kept, unroll, strict=True))
+                )
+                padding = math.prod(
+                    cost.padding(size, n) for size, n in zip(sizes, lanes, strict=True) if isinstance(size, int)
+                )
                 config = Config(schedule, warps, lanes, unroll)
                 footprint = cost.Footprint(reach, math.prod(lanes) * run, padding, overhead=overhead + repeats)
                 yield config, cost.estimate(region, config, footprint)
@@ -64,7 +68,9 @@ def build(region: Region, config: Config) -> list[Kernel]:
 
     def compute(block: Size, is_whole: bool = False) -> None:
         starts: dict[Index, Size] = {}
-        for band, size, axis, lanes, tile in zip(bands, sizes, axes, config.lanes, expr.unflatten(block, counts), strict=True):
+        for band, size, axis, lanes, tile in zip(
+            bands, sizes, axes, config.lanes, expr.unflatten(block, counts), strict=True
+        ):
             position = builder.variable("i", tile * lanes + builder.lanes(axis), size, () if is_whole else None)
             starts |= zip(band, expr.unflatten(position, [extents[a] for a in band]), strict=True)
         points = []
@@ -103,12 +109,16 @@ def _unrollings(region: Region) -> Iterator[tuple[int, ...]]:
 
 
 def _is_uneven(region: Region, axis: Index) -> bool:
-    return any(0 < region.stride(access, axis) <= _SHORT_AXIS and region.stride(access, axis) != 1 for access in region.major)
+    return any(
+        0 < region.stride(access, axis) <= _SHORT_AXIS and region.stride(access, axis) != 1 for access in region.major
+    )
 
 
 def _unroll_overhead(region: Region, unroll: tuple[int, ...]) -> float:
     """Accesses that are not vectors cost instructions, and a change of layout where others are."""
-    along = next(((axis, run) for axis, run in zip(region.kept[::-1], unroll[::-1], strict=True) if run != axis.extent), None)
+    along = next(
+        ((axis, run) for axis, run in zip(region.kept[::-1], unroll[::-1], strict=True) if run != axis.extent), None
+    )
     if along is None or not _is_uneven(region, along[0]):
         return 0
     widest = max(access.buffer.dtype.itemsize for access in region.major)
@@ -123,7 +133,9 @@ def _crossing(region: Region, unroll: tuple[int, ...]) -> tuple[Index, Index] | 
     """Of the axes that lanes run along: a source's fastest, and the result's, if they differ."""
     axes = [axis for axis, extent in zip(region.kept, _lane_extents(region, unroll), strict=True) if extent != 1]
     for access in region.major:
-        fastest = min((a for a in axes if region.stride(access, a)), key=lambda a: region.stride(access, a), default=None)
+        fastest = min(
+            (a for a in axes if region.stride(access, a)), key=lambda a: region.stride(access, a), default=None
+        )
         if fastest not in (None, *axes[-1:]) and region.stride(access, axes[-1]):
             assert fastest is not None
             return fastest, axes[-1]
@@ -142,6 +154,8 @@ def _tiles(size: int, limits: Sequence[int]) -> Iterator[tuple[int, ...]]:
     if len(limits) == 1:
         yield (min(size, limits[0]),)
         return
-    for across, along in itertools.product(powers_of_two(8, min(limits[1], 512)), powers_of_two(8, min(limits[2], 1024))):
+    for across, along in itertools.product(
+        powers_of_two(8, min(limits[1], 512)), powers_of_two(8, min(limits[2], 1024))
+    ):
         if across * along == size or (across * along < size and (across, along) == (limits[1], limits[2])):
             yield min(size // (across * along), limits[0]), across, along

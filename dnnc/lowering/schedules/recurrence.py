@@ -55,7 +55,9 @@ def build(region: Region, config: Config) -> list[Kernel]:
 
     with builder.loop(scan.steps, initial, carried) as (step, loop):
         time = scan.steps - 1 - step if scan.reverse else step
-        cell.begin_step(dict.fromkeys(scan.body.inputs[: scan.sequences], time), dict(zip(states, loop.carried, strict=True)))
+        cell.begin_step(
+            dict.fromkeys(scan.body.inputs[: scan.sequences], time), dict(zip(states, loop.carried, strict=True))
+        )
         loop.following = tuple(cell.value(Element(node, cell.whole(node)), {}) for node in returned[: scan.states])
         for which, node in enumerate(outputs):
             if which in results and not node.is_empty and scan.steps != 0:
@@ -106,29 +108,21 @@ class _Cell(Emitter):
 
     def _state(self, node: Node, here: Shape) -> Operand:
         builder, value = self.builder, self.states[node]
-        row, column = (own if extent == 1 else i for i, own, extent in zip(here, self.whole(node), node.shape, strict=True))
+        row, column = (
+            own if extent == 1 else i for i, own, extent in zip(here, self.whole(node), node.shape, strict=True)
+        )
         if row != self.row or column not in self.columns[node.shape[1]]:
             raise Error("for now a cell must read its state whole, and keep the rows of the batch apart")
         renamed = (*self.axes((row,)), *self.axes((column,)))
         if node.shape[1] != 1:
             return builder.relabel(value, renamed)
-        masked = builder.select(builder.valid(column), convert(builder, value, node.dtype.arithmetic), 0)
-        return convert(builder, builder.collapse("add", masked, renamed[1], node.name), node.dtype)
+        alone = convert(builder, self._zero_padded(value, column), node.dtype.arithmetic)
+        return convert(builder, builder.collapse("add", alone, renamed[1], node.name), node.dtype)
 
     def _contraction(self, element: Element, here: Shape) -> Steps:
         builder, node = self.builder, element.node
         if isinstance(node, Dot):
-            inner = self.column(node.operands[0].shape[1], here)
-            row, column = self.row if node.shape[0] == 1 else here[0], here[1]
-            if len(self.axes((row, column))) != 2:
-                raise Error("for now a product in a cell must give [batch, width], with a width above 1")
-            factors = []
-            for operand, index in zip(node.operands, ((here[0], inner), (inner, column)), strict=True):
-                (factor,) = yield Element(operand, index)
-                if mask := builder.valid(inner):
-                    factor = convert(builder, builder.select(mask, convert(builder, factor, node.dtype), 0), operand.dtype)
-                factors.append(factor)
-            return (builder.contract(*factors, self.axes((row, column)), *self.axes((inner,)), node.precision),)
+            return (yield from self._product(node, here))
         if not isinstance(node, Reduce):
             raise Error("for now a cell may not hold another scan")
         if is_window(node):
@@ -136,8 +130,24 @@ class _Cell(Emitter):
         inner = self.column(expr.product(node.extents), here)
         index = operand_index(node, node.operands[0], here, expr.unflatten(inner, node.extents))
         (x,) = yield Element(node.operands[0], index)
-        state = monoids.lift(builder, node, x, inner)
-        return monoids.combine(builder, node, [monoids.Partial(state, builder.valid(inner), *self.axes((inner,)))])
+        partial = monoids.Partial(monoids.lift(builder, node, x, inner), builder.valid(inner), self.axes((inner,))[0])
+        return monoids.combine(builder, node, [partial])
+
+    def _product(self, node: Dot, here: Shape) -> Steps:
+        axes = self.axes((self.row if node.shape[0] == 1 else here[0], here[1]))
+        if len(axes) != 2:
+            raise Error("for now a product in a cell must give [batch, width], with a width above 1")
+        inner = self.column(node.operands[0].shape[1], here)
+        (left,) = yield Element(node.operands[0], (here[0], inner))
+        (right,) = yield Element(node.operands[1], (inner, here[1]))
+        left, right = self._zero_padded(left, inner), self._zero_padded(right, inner)
+        return (self.builder.contract(left, right, axes, self.axes((inner,))[0], node.precision),)
+
+    def _zero_padded(self, x: Operand, column: Size) -> Operand:
+        builder = self.builder
+        if (mask := builder.valid(column)) is None:
+            return x
+        return convert(builder, builder.select(mask, convert(builder, x, x.dtype.arithmetic), 0), x.dtype)
 
 
 def _scan(region: Region) -> Scan:

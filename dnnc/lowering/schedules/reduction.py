@@ -156,7 +156,9 @@ class _Block:
 
     def rows(self, tile: Size, piece: Size = 0, pieces: Size = 1) -> _Rows:
         kept, builder = self.region.kept, self.builder
-        index = builder.variable("row", tile * self.config.lanes[0] + builder.lanes(self.row_axis), self.region.extent(kept))
+        index = builder.variable(
+            "row", tile * self.config.lanes[0] + builder.lanes(self.row_axis), self.region.extent(kept)
+        )
         return _Rows(index, piece, pieces)
 
     def measure(self, stage: Sequence[Element], rows: _Rows) -> dict[Element, State]:
@@ -168,7 +170,9 @@ class _Block:
             def lift(element: Element, position: Size, band: Band = band) -> State:
                 group, node, point = self.region.group, element.reduce, self._point(rows, band, position)
                 x = self.emitter.value(group.reduced_element(element), point)
-                return monoids.lift(self.builder, node, x, expr.flatten(locate(group.reduced_index(node), point), node.extents))
+                return monoids.lift(
+                    self.builder, node, x, expr.flatten(locate(group.reduced_index(node), point), node.extents)
+                )
 
             if elements:
                 states |= self._accumulate(elements, self._walk(rows, band), rows, lift)
@@ -240,7 +244,15 @@ class _Block:
         if start is not None:
             (start,) = locate((start,), self.region.positions(self.region.kept, rows.index))
         edge = None if start is None else (start, self.edge_axis)
-        return Walk(self.builder, self.region.extent(band), self.axes[band], self.config.unroll[0], rows.piece, rows.pieces, edge)
+        return Walk(
+            self.builder,
+            self.region.extent(band),
+            self.axes[band],
+            self.config.unroll[0],
+            rows.piece,
+            rows.pieces,
+            edge,
+        )
 
     def _point(self, rows: _Rows, band: Band, position: Size) -> Point:
         return {**self.region.point_at(self.region.kept, rows.index), **self.region.point_at(band, position)}

@@ -31,7 +31,9 @@ def configs(region: Region) -> Estimates:
         # One instruction should cover whole cache lines, unless a thread has a short row to itself.
         stretch = config.lanes[1] * itemsize
         if config.unroll[0] > 1:
-            overhead += rows.length * itemsize / 400 if config.lanes[1] == 1 else 8 / stretch * (1 + 2 * rows.writes_rows)
+            overhead += (
+                rows.length * itemsize / 400 if config.lanes[1] == 1 else 8 / stretch * (1 + 2 * rows.writes_rows)
+            )
         return rows.estimate(config, threads, overhead + 0.1 * (vector * itemsize < 4))
 
     for (lanes, unroll), warps in itertools.product(rows.covers(), (1, 2, 4, 8, 16)):
@@ -71,4 +73,6 @@ def _lag_overhead(region: Region, row_bytes: int, lag_bytes: int, piece_bytes: i
     """Too short a lag waits for blocks that are still running; too long a one finds its piece evicted."""
     evicted = max((row_bytes + lag_bytes) / (region.target.l2_bytes * 0.25) - 1, 0)
     waits = max(1 - (row_bytes / 2 + lag_bytes) / _BEST_LAG_BYTES, 0)
-    return 0.04 + 0.3 * min(evicted, 2) + 0.2 * waits + 0.02 * lag_bytes / _BEST_LAG_BYTES + 8 * row_bytes / piece_bytes**2
+    return (
+        0.04 + 0.3 * min(evicted, 2) + 0.2 * waits + 0.02 * lag_bytes / _BEST_LAG_BYTES + 8 * row_bytes / piece_bytes**2
+    )

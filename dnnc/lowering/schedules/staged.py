@@ -57,7 +57,9 @@ def build(region: Region, config: Config) -> list[Kernel]:
         for element in (element for stage in reduction.stages(region) for element in stage):
             values = flat.value(region.group.reduced_element(element), flat_point)
             tile = builder.gather(values, flat_axis, builder.lanes(row_axis) * length + column)
-            partial = monoids.Partial(monoids.lift(builder, element.reduce, tile, column), builder.valid(column), column_axis)
+            partial = monoids.Partial(
+                monoids.lift(builder, element.reduce, tile, column), builder.valid(column), column_axis
+            )
             by_row.reduced[element] = monoids.combine(builder, element.reduce, [partial])
         flat.write(region.writes(space, [flat_point]), builder.validity(at))
         by_row.write(region.writes((), [row_point]), builder.validity(row))

@@ -1,0 +1,118 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_matches, assert_same, randn, tensor
+
+import dnnc
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: (x * 0.125 + y).softmax(-1),
+        lambda x, y: F.log_softmax(x - 2 * y, 1),
+        lambda x, y: torch.add(x, y, alpha=3) / (2 - y.sigmoid()) + 1 / (y * y + 1),
+        lambda x, y: F.gelu(x) + F.gelu(y, approximate="tanh") * F.silu(x) - F.mish(-x),
+        lambda x, y: F.elu(x, 0.5) + F.selu(y) + F.celu(x, 2.0) + F.softplus(y, 2) + F.leaky_relu(x, 0.2) + F.relu6(y),
+        lambda x, y: F.hardswish(x) * F.hardsigmoid(y) + x.clamp(-1, 0.5) + y.clamp(min=0) + torch.maximum(x, y),
+        lambda x, y: torch.where((x > 0) & ~(y < -1) | (x == y), x, 0.5).masked_fill(y >= 1, -3) + y,
+        lambda x, y: (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt() * y,
+        lambda x, y: x.sum() + x.amax((0, 2)).prod() + x.logsumexp(1).min() + y.norm() + y.abs().pow(1.5).mean(),
+        lambda x, y: x.max(1).values * y + x.argmin(1),
+        lambda x, y: x.transpose(0, 2).reshape(6, -1).t().unsqueeze(0).expand(2, -1, -1) * y,
+        lambda x, y: x.permute(2, 0, 1).flatten(1)[1:, ::2].contiguous() + y[-1],
+        lambda x, y: (
+            F.pad(x.chunk(2, -1)[0] * x.split(3, -1)[1], (1, 2)) + y * torch.ones_like(y) + x.new_full((6,), 2)
+        ),
+        lambda x, y: (x * 3).int() + y.detach() * y + x * torch.tensor(0.5, device=x.device) + F.normalize(x, dim=2),
+    ],
+)
+def test_against_pytorch(function):
+    assert_matches(dnnc.jit(function), function, randn(3, 4, 6), randn(6))
+
+
+def test_torch_and_ops_mix_in_one_kernel():
+    @dnnc.jit
+    def probs(scores, mask, step):
+        p = (scores.float() * 0.125 + mask).softmax(-1)
+        return dnnc.ops.quantize(p, step, dtype=torch.uint8)
+
+    scores, mask = randn(2, 5, 16, dtype=torch.half), randn(2, 1, 16, dtype=torch.half)
+    assert_same(probs(scores, mask, tensor(2**-8)), ((scores.float() * 0.125 + mask).softmax(-1) * 256).round())
+    assert len(probs.kernels) == 1
+
+
+def test_pytorchs_dtypes_and_roundings():
+    def function(x):
+        return x * 0.3 + 1, x > 0.1, (x * 9).int().sum(), x == 0.1
+
+    x = torch.cat([randn(99), tensor([0.1])]).half()
+    torch.testing.assert_close(dnnc.jit(function)(x), function(x), rtol=0, atol=0)
+
+
+def test_constants_structures_and_aliases():
+    @dnnc.jit
+    def function(pair, *, scale=1):
+        return {"sum": pair[0] + pair[1] * scale, "first": [pair[0]]}
+
+    x, y = tensor([1]), tensor([10])
+    assert function((x, x))["sum"].item() == 2
+    assert function((x, y))["sum"].item() == 11
+    assert function((x, y), scale=2) == {"sum": tensor([21]), "first": [x]}
+
+
+def test_other_sizes_find_the_same_kernel():
+    function, sources = dnnc.jit(lambda x: x.view(x.shape[0], 2, -1).sum(1).relu()), set()
+    for rows in (3, 5, 9):
+        x = randn(rows, 8)
+        torch.testing.assert_close(function(x), x.view(rows, 2, 4).sum(1).relu())
+        sources.add(function.kernels[0].source)
+    assert len(sources) == 1
+
+
+def test_a_modules_weights_are_read_at_each_call():
+    class Scale(torch.nn.Module):
+        def __init__(self, value):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.full([2], value, device=DEVICE))
+
+        @dnnc.jit
+        def forward(self, x):
+            return x * (self.weight + 1)
+
+    first, second, x = Scale(1.0), Scale(2.0), tensor([1, 2])
+    assert (first(x).tolist(), second(x).tolist()) == ([2, 4], [3, 6])
+    first(x).sum().backward()
+    first.weight.data -= first.weight.grad
+    assert first(x).tolist() == [1, 0]
+
+
+def test_no_grad_inside():
+    def function(x):
+        with torch.no_grad():
+            frozen = x * 2
+        return x * frozen
+
+    assert_matches(dnnc.jit(function), function, randn(4))
+
+
+def test_out_and_nesting():
+    inner, x = dnnc.jit(lambda x: x + 1), tensor([1, 2])
+    assert dnnc.jit(lambda x: inner(x) * 2)(x, out=x) is x
+    assert x.tolist() == [4, 6]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, "use torch.where"),
+        (lambda x: x.cumsum(0), "cannot compile aten.cumsum"),
+        (lambda x: x.add_(1), "in place"),
+        (lambda x: x + x.T, "broadcast"),
+        (lambda x: torch.div(x, 2, rounding_mode="floor"), "with these arguments"),
+        (lambda x: dnnc.ops.softmax(x, axis=5), "out of range"),
+    ],
+)
+def test_mistakes_point_at_the_users_line(function, message):
+    with pytest.raises(dnnc.Error, match=rf"(?s)test_jit.py:\d+:\d+: .*{message}.*\n.*lambda x: "):
+        dnnc.jit(function)(randn(2, 3))

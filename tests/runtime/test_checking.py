@@ -1,0 +1,32 @@
+import pytest
+import torch
+from support import NAN, compiled, inputs_for
+
+from dnnc.api.reference import errors_against_float64
+
+
+@pytest.mark.parametrize(
+    ("tensor", "body", "spoil"),
+    [
+        ("f32", "%y = exp(%x)", lambda y: y[7].mul_(1.005)),
+        ("f32", "%y = exp(%x)", lambda y: y[7].fill_(NAN)),
+        ("f64", "%y = exp(%x)", lambda y: y[7].mul_(1 + 1e-9)),
+        ("f16", "%y = exp(%x)", lambda y: y[7].mul_(1.01)),
+        ("s32", "%y = abs(%x)", lambda y: y[7].add_(1)),
+        ("f32", "%y = quantize(%x, 0.1) : s8", lambda y: y[7].add_(2)),
+        ("f32", "%y = quantize(%x, 0.1) : s8", lambda y: y[:50].add_(1)),
+    ],
+)
+def test_a_wrong_result_fails(tensor, body, spoil):
+    function = compiled(f"%x: {tensor}[1000]", body)
+    tensors = inputs_for(function)
+    y = function(*tensors)
+    assert errors_against_float64(function, tensors, y)[0] <= 1
+    spoil(y)
+    assert errors_against_float64(function, tensors, y)[0] > 1
+
+
+def test_random_inputs_are_seeded():
+    function = compiled("%x: bf16[9]", "%y = abs(%x)")
+    assert torch.equal(*inputs_for(function, 1), *inputs_for(function, 1))
+    assert not torch.equal(*inputs_for(function, 1), *inputs_for(function, 2))

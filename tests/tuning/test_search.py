@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from support import check, compiled, tensor
+
+import dnnc
+from dnnc.tuning import search
+
+
+@pytest.mark.gpu
+def test_winners_are_stored_and_used():
+    function = compiled("%x: f16[B, 300]", "%y = softmax(%x, axis = 1)")
+    check(function, B=20000)
+    with dnnc.tune(budget=0.5) as outcomes:
+        check(function, B=20000)
+    (found,) = outcomes
+    assert found.after <= found.before
+    assert len(found.timings) > 8
+    again = compiled("%x: f16[B, 300]", "%y = softmax(%x, axis = 1)")
+    with dnnc.tune() as outcomes:
+        check(again, B=30000)
+    assert (outcomes, again.kernels[0].config) == ([], found.config)
+
+
+@pytest.mark.gpu
+def test_tuning_leaves_live_data_alone():
+    old = tensor([1, 1])
+    with dnnc.tune() as outcomes:
+        dnnc.ops.accumulate(tensor([2, 2]), old, out=old)
+    assert (old.tolist(), len(outcomes)) == ([3, 3], 1)
+
+
+@pytest.mark.gpu
+def test_a_candidate_that_skips_writes_is_rejected(monkeypatch):
+    lower = search.lower
+
+    def cheating(region, config):
+        launches = lower(region, config)
+        return [replace(x, nest=replace(x.nest, blocks=1)) for x in launches] if config.warps == 8 else launches
+
+    monkeypatch.setattr(search, "lower", cheating)
+    with dnnc.tune() as outcomes:
+        check(compiled("%x: f32[1000000]", "%y = abs(%x)"))
+    assert {config.warps for config in outcomes[0].timings} == {4, 16}
+
+
+def test_tuning_needs_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(dnnc.Error, match="needs a GPU"), dnnc.tune():
+        pass
