@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from dnnc.ir.dtypes import S64, DType
+from dnnc.ir.dtypes import S32, S64, DType
 from dnnc.ir.expr import Shape, product
 from dnnc.ir.graph import Node, Number, Pick, Reduce
 from dnnc.ir.maps import cast, exact, magnitude, to_float
@@ -16,21 +16,24 @@ from dnnc.ir.views import reshape
 _MOST_ELEMENTS = 2**40
 
 
-def identity(monoid: str, dtype: DType) -> tuple[Number, ...]:
-    """The state of a monoid over no elements.
-
-    `softmax` holds the maximum and the sum of `exp(x - maximum)`. Its maximum is never -inf, so that a row of
-    -inf sums to 0. `argmax` and `argmin` hold the value and its position.
-    """
+def identity(op: str, dtype: DType) -> Number:
     low, high = dtype.limits or (-math.inf, math.inf)
-    if monoid == "softmax":
-        return torch.finfo(dtype.storage).min, 0
-    states = {"add": (0,), "mul": (1,), "max": (low,), "min": (high,), "argmax": (low, 2**62), "argmin": (high, 2**62)}
-    return states[monoid]
+    return {"add": 0, "mul": 1, "max": low, "min": high}[op]
 
 
-def state_dtypes(monoid: str, dtype: DType) -> tuple[DType, ...]:
-    return (dtype, S64) if monoid.startswith("arg") else (dtype,) * len(identity(monoid, dtype))
+def state_dtypes(node: Reduce) -> tuple[DType, ...]:
+    """`softmax` holds the maximum and the sum of `exp(x - maximum)`; `argmax` and `argmin` a value and its position."""
+    if node.monoid.startswith("arg"):
+        count = product(node.extents)
+        return node.dtype, S32 if isinstance(count, int) and count < 2**31 else S64
+    return (node.dtype,) * (2 if node.monoid == "softmax" else 1)
+
+
+def empty_state(node: Reduce) -> tuple[Number, ...]:
+    """The state over no elements. Softmax's maximum is never -inf, so that a row of -inf sums to 0."""
+    if node.monoid == "softmax":
+        return torch.finfo(node.dtype.storage).min, 0
+    return tuple(map(identity, (node.monoid.removeprefix("arg"), "min"), state_dtypes(node)))
 
 
 def reduce_state(monoid: str, x: Node, axes: Iterable[int]) -> tuple[Node, ...]:
@@ -39,7 +42,7 @@ def reduce_state(monoid: str, x: Node, axes: Iterable[int]) -> tuple[Node, ...]:
     x = to_float(x) if monoid == "softmax" else cast(x, x.dtype.arithmetic)
     shape = tuple(1 if dim in axes else extent for dim, extent in enumerate(x.shape))
     node = Reduce(x.dtype, shape, (x,), monoid, axes)
-    return tuple(Pick(dtype, shape, (node,), which) for which, dtype in enumerate(state_dtypes(monoid, x.dtype)))
+    return tuple(Pick(dtype, shape, (node,), which) for which, dtype in enumerate(state_dtypes(node)))
 
 
 def reduce(monoid: str, x: Node, axes: Iterable[int]) -> Node:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from dnnc.ir.dtypes import BOOL, S64
+from dnnc.ir import reductions
+from dnnc.ir.dtypes import BOOL
 from dnnc.ir.expr import Size
 from dnnc.ir.graph import Reduce
 from dnnc.ir.reductions import identity, state_dtypes
@@ -33,18 +34,17 @@ class Partial:
 
 
 def empty_state(node: Reduce) -> State:
-    dtypes = state_dtypes(node.monoid, node.dtype)
-    return tuple(map(Literal.of, identity(node.monoid, node.dtype), dtypes))
+    return tuple(map(Literal.of, reductions.empty_state(node), state_dtypes(node)))
 
 
 def accumulators(node: Reduce, axes: Axes) -> list[Value]:
-    return [Value("running", dtype, axes) for dtype in state_dtypes(node.monoid, node.dtype)]
+    return [Value("running", dtype, axes) for dtype in state_dtypes(node)]
 
 
 def lift(builder: Builder, node: Reduce, x: Operand, position: Size) -> State:
     """The state of a single element."""
     if node.monoid.startswith("arg"):
-        return x, builder.apply("cast", builder.index(position), dtype=S64, name="position")
+        return x, builder.apply("cast", builder.index(position), dtype=state_dtypes(node)[1], name="position")
     return (x, Literal.of(1, x.dtype)) if node.monoid == "softmax" else (x,)
 
 
@@ -52,9 +52,7 @@ def combine(builder: Builder, node: Reduce, partials: Sequence[Partial]) -> Stat
     def fold(op: str, values: Sequence[Operand]) -> Operand:
         by_axis: dict[Axis | None, list[Operand]] = {}
         for value, partial in zip(values, partials, strict=True):
-            by_axis.setdefault(partial.axis, []).append(
-                builder.select(partial.mask, value, identity(op, value.dtype)[0])
-            )
+            by_axis.setdefault(partial.axis, []).append(builder.select(partial.mask, value, identity(op, value.dtype)))
         folded = ((axis, chain(op, tiles)) for axis, tiles in by_axis.items())
         return chain(op, [builder.collapse(op, tile, axis, _NAMES[op]) if axis else tile for axis, tile in folded])
 
@@ -81,5 +79,7 @@ def combine(builder: Builder, node: Reduce, partials: Sequence[Partial]) -> Stat
     candidates = []
     for value, position in zip(values, seconds, strict=True):
         is_best, is_nan = builder.apply("eq", value, best, dtype=BOOL), builder.apply("ne", value, value, dtype=BOOL)
-        candidates.append(builder.select(builder.apply("or", is_best, is_nan), position, identity("min", S64)[0]))
+        candidates.append(
+            builder.select(builder.apply("or", is_best, is_nan), position, identity("min", position.dtype))
+        )
     return best, fold("min", candidates)

@@ -77,6 +77,11 @@ class Region:
         return [access for access in self.accesses if access.elements * 4 > most]
 
     @cached_property
+    def leader(self) -> Access:
+        """The largest access, and of equals a read."""
+        return max(self.accesses, key=lambda access: (access.elements, not access.is_write))
+
+    @cached_property
     def ops(self) -> int:
         return sum(isinstance(node, Map) for node in self.group.nodes())
 

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import triton
+
 from dnnc.ir.dtypes import DType
 from dnnc.ir.expr import Shape, Size, Symbol, evaluate, merge_digits, product, total
 
 VECTOR_BYTES = 16
+
+GUESSES_FIRST_AXIS = triton.__version__.startswith("3.6.")
+"""Where no axis of an access is provably contiguous, Triton 3.6 lays threads along the first, and 3.9 the last."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dnnc.ir.graph import Const, Custom, Graph, Input, Map, Node, Pick, Reduce, Scan, View
 from dnnc.ir.maps import cast
-from dnnc.ir.reductions import identity
+from dnnc.ir.reductions import empty_state
 
 
 def simplify(graph: Graph) -> Graph:
@@ -39,8 +39,8 @@ def _simplest(node: Node) -> Node:
             return Const(node.dtype, node.shape, (), value)
         case Pick(operands=(Reduce(operands=(source,)) as reduce,)):
             if source.is_empty:
-                return Const(node.dtype, node.shape, (), identity(reduce.monoid, source.dtype)[node.which])
-            if source.shape == node.shape and len(identity(reduce.monoid, source.dtype)) == 1:
+                return Const(node.dtype, node.shape, (), empty_state(reduce)[node.which])
+            if source.shape == node.shape and len(empty_state(reduce)) == 1:
                 return source
         case Map():
             return _simplest_map(node)

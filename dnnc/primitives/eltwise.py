@@ -8,6 +8,8 @@ from dnnc.ir.graph import Const, Custom, Node
 from dnnc.ir.maps import apply, cast, where
 from dnnc.primitives.registry import primitive
 
+SHORTCUT_EXPONENTS = (1, 2, 3, 4)
+
 
 @primitive
 def abs_(x: Node) -> Node:
@@ -83,7 +85,10 @@ def logistic(x: Node) -> Node:
 @primitive
 def mish(x: Node) -> Node:
     """`x * tanh(soft_relu(x))`"""
-    return x * apply("tanh", apply("softplus", x))
+    # One exponential serves both functions. Above 20, f64 too has tanh at 1.
+    e = apply("exp", where(x > 20, 20, x))
+    n = e * (e + 2)
+    return x * (n / (n + 2))
 
 
 @primitive
@@ -179,7 +184,7 @@ def detach(x: Node) -> Node:
 
 def power(x: Node, exponent: float) -> Node:
     """`x ** exponent`, by cheaper and more exact means for the common exponents."""
-    if exponent in (1, 2, 3, 4):
+    if exponent in SHORTCUT_EXPONENTS:
         return x if exponent == 1 else power(x, exponent - 1) * x
     if exponent in (0.5, -0.5, -1):
         root = x if exponent == -1 else apply("sqrt", x)

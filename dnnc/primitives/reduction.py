@@ -13,7 +13,7 @@ from dnnc.ir.expr import product
 from dnnc.ir.graph import Custom, Node
 from dnnc.ir.maps import apply, size_as_node, to_float, where
 from dnnc.ir.views import normalize_axis, reshape
-from dnnc.primitives.eltwise import power
+from dnnc.primitives.eltwise import SHORTCUT_EXPONENTS, power
 from dnnc.primitives.registry import primitive_of_type
 
 Kind = Literal[
@@ -56,7 +56,9 @@ def _norm(x: Node, kind: Kind, dims: Sequence[int], p: float, eps: float) -> Nod
     if p == math.inf:
         total = apply("max", reductions.reduce("max", size, dims), 0)
     else:
-        total = reductions.reduce("add", power(size, p), dims)
+        # A term that the fast power flushes to 0 is below f32's normal range.
+        is_general = p > 1 and p not in SHORTCUT_EXPONENTS
+        total = reductions.reduce("add", apply("fast_pow", size, p) if is_general else power(size, p), dims)
     if eps:
         total = apply("max", total, eps) if kind.endswith("max") else total + eps
     if not takes_root or p in (1, math.inf):

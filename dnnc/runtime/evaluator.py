@@ -14,7 +14,7 @@ from dnnc.ir import expr
 from dnnc.ir.dtypes import BOOL, F32, DType
 from dnnc.ir.expr import Atom, Digit, Size, Symbol
 from dnnc.ir.graph import Const, Custom, Dot, Graph, Iota, Map, Node, Pick, Reduce, Scan, View, axes_of
-from dnnc.ir.reductions import identity
+from dnnc.ir.reductions import empty_state
 
 _SCALAR_OPS: dict[str, Callable[..., torch.Tensor]] = {
     **{"and": operator.and_, "or": operator.or_, "shift_left": operator.lshift, "shift_right": operator.rshift},
@@ -144,9 +144,9 @@ def _reduce(node: Reduce, x: torch.Tensor) -> list[torch.Tensor]:
         math.prod(x.shape[d] for d in kept), math.prod(x.shape[d] for d in node.axes)
     )
     if rows.shape[1] == 0:
-        return [rows.new_full(rows.shape[:1], part) for part in identity(node.monoid, node.dtype)]
+        return [rows.new_full(rows.shape[:1], part) for part in empty_state(node)]
     if node.monoid == "softmax":
-        top = rows.amax(1).clamp(min=identity("softmax", node.dtype)[0])
+        top = rows.amax(1).clamp(min=empty_state(node)[0])
         return [top, (rows - top[:, None]).exp().sum(1)]
     if node.monoid.startswith("arg"):
         return list(rows.max(1) if node.monoid == "argmax" else rows.min(1))

@@ -31,7 +31,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{"rint": np.rint, "log1p": np.log1p, "expm1": np.expm1},
 }
 _INSTRUCTIONS: dict[str, Callable[..., Any]] = {"ex2.approx.ftz.f32": np.exp2, "lg2.approx.ftz.f32": np.log2}
-_stock_dot = _Builder.create_dot
+_stock_dot, _stock_binary = _Builder.create_dot, _Builder.binary_op
 
 
 def run(function: JITFunction, blocks: int, types_: Sequence[str], arguments: Sequence[int]) -> None:
@@ -94,6 +94,12 @@ def _dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
     return _stock_dot(builder, a, b, *rest)
 
 
+def _binary(builder: Any, a: Any, b: Any, op: Any) -> Any:
+    """The stock comparison keeps its operands' dtype, and a scalar one is then broadcast as that."""
+    result = _stock_binary(builder, a, b, op)
+    return _Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
 def _fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     return _Handle((x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
@@ -103,6 +109,7 @@ _BUILDER_METHODS: dict[str, Callable[..., Any]] = {
     "create_fp_to_fp": _cast,
     "create_dot": _dot,
     "create_fma": _fma,
+    "binary_op": _binary,
     "create_maxnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmax),
     "create_minnumf": lambda builder, a, b: builder.binary_op(a, b, np.fmin),
     # A scalar is an array of one element here, so joining two would give a matrix.

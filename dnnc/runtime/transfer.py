@@ -6,6 +6,7 @@ fill one while the copy engine empties another.
 
 from __future__ import annotations
 
+import math
 import threading
 from functools import cache
 
@@ -22,12 +23,13 @@ _LEAST_STAGED_BYTES = 1 << 20
 
 def empty_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Dense, with its dims in the same order."""
-    layout = torch.empty_permuted(tensor.shape, dim_order(tensor), dtype=tensor.dtype, device="meta")
+    shape, order = tensor.shape, dim_order(tensor)
     if device != CPU or tensor.nbytes < _LEAST_STAGED_BYTES:
-        return torch.empty_like(layout, device=device)
+        return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=device)
     # NumPy asks for huge pages, which spares the first write to this memory most of its page faults.
     memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).untyped_storage()
-    return torch.empty(0, dtype=tensor.dtype).set_(memory, 0, layout.shape, layout.stride())
+    strides = [math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+    return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(memory, 0, shape, strides)
 
 
 def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -57,23 +59,26 @@ class _Ring:
         self.lock = threading.Lock()
 
     def upload(self, host: tuple[torch.Tensor, ...], gpu: tuple[torch.Tensor, ...]) -> None:
+        stream = torch.cuda.current_stream()
         for turn, (source, target) in enumerate(zip(host, gpu, strict=True)):
             slot = self._free_slot(turn, len(source))
             target.copy_(slot.copy_(source), non_blocking=True)
-            self.copied[turn % _SLOTS].record()
+            self.copied[turn % _SLOTS].record(stream)
 
     def download(self, host: tuple[torch.Tensor, ...], gpu: tuple[torch.Tensor, ...]) -> None:
+        stream = torch.cuda.current_stream()
         for turn in range(len(host) + _SLOTS):
             if turn >= _SLOTS:
                 target = host[turn - _SLOTS]
                 target.copy_(self._free_slot(turn, len(target)))
             if turn < len(gpu):
                 self._free_slot(turn, len(gpu[turn])).copy_(gpu[turn], non_blocking=True)
-                self.copied[turn % _SLOTS].record()
+                self.copied[turn % _SLOTS].record(stream)
 
     def _free_slot(self, turn: int, size: int) -> torch.Tensor:
         self.copied[turn % _SLOTS].synchronize()
-        return self.slots[turn % _SLOTS][:size]
+        slot = self.slots[turn % _SLOTS]
+        return slot if size == _SLOT_BYTES else slot[:size]
 
 
 @cache

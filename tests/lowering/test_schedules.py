@@ -47,6 +47,8 @@ CASES = [
     ("row", "bf16[B, 1031]", SOFTMAX),
     ("row", "f32[B, 3000]", NORMALISE),
     ("row", "s8[B, 5, 700]", reduce("max", 0, 2)),
+    ("row split", "f16[B, 2, 1001]", reduce("argmax", 0, 2)),
+    ("column", "f16[B, 9, 245]", SOFTMAX),
     ("row", "f64[B, 5]", reduce("mul", 1)),
     ("staged", "f16[B, 50, 49]", "%y = softmax(%x, axis = 2)"),
     ("staged", "f32[B, 33, 5]", reduce("argmin", 2)),

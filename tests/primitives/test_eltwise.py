@@ -40,7 +40,7 @@ def test_on_positive_values(ours, theirs):
 @pytest.mark.parametrize(("name", "options", "theirs"), UNARY)
 def test_in_f64(name, options, theirs):
     x = randn(50, dtype=torch.float64) / 3
-    torch.testing.assert_close(getattr(ops, name)(x, **options), theirs(x), rtol=1e-12, atol=1e-14)
+    torch.testing.assert_close(getattr(ops, name)(x, **options).cpu(), theirs(x.cpu()), rtol=1e-12, atol=1e-14)
 
 
 @pytest.mark.parametrize(("name", "options", "_"), [case for case in UNARY if case[0] != "sign"])

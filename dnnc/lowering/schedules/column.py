@@ -12,8 +12,7 @@ from dnnc.lowering.schedules.reducing import Rows
 
 def configs(region: Region) -> Estimates:
     rows = Rows(region)
-    leader = max(region.major, key=lambda access: access.bytes)
-    width = cost.vector_width(region, leader, region.kept[-1])
+    width = cost.vector_width(region, region.leader, region.kept[-1])
 
     def estimate(config: Config) -> tuple[Config, float]:
         # Threads go along memory first. Those left over spread down the column, across warps if a row fills one.
@@ -22,10 +21,10 @@ def configs(region: Region) -> Estimates:
         crosses_warps = down_column > 1 and along_memory * down_column > 32
         return rows.estimate(config, max(down_column, 33 * crosses_warps) if rows.writes_rows else down_column)
 
-    for (lanes, unroll), warps in itertools.product(rows.covers(), (2, 4, 8, 16)):
+    for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (2, 4, 8, 16)):
         for count in rows.row_counts(lanes, unroll, warps, (4, 96)):
             yield estimate(Config("column", warps, (count, lanes), (unroll,)))
 
-    for lanes, unroll, warps in itertools.product((1, 4, 16, 64, 256, 1024), (1, 4, 8), (4, 8)):
+    for lanes, unroll, warps in itertools.product((1, 4, 16, 64, 256, 1024), (1, 4, 8), (2, 4, 8)):
         for count in rows.row_counts(lanes, 1, warps, (4, 16)) if lanes * unroll < rows.length else ():
             yield from map(estimate, rows.splits(Config("column", warps, (count, lanes), (unroll,))))

@@ -15,6 +15,7 @@ from dnnc.lowering.target import next_power_of_two
 _SHORTEST_SPLIT = 2048
 _SCRATCH_SHARE = 0.015
 _FREE_SCRATCH = 1 << 16
+_BYTES_IN_FLIGHT = 8e6
 
 
 class Rows:
@@ -23,8 +24,10 @@ class Rows:
     def __init__(self, region: Region) -> None:
         self.region = region
         self.count = region.most(region.kept)
-        self.length = region.buckets.most(reduction.longest_row(region))
+        self.fill = math.sqrt(region.buckets.least(region.extent(region.kept)) / self.count)
+        """The share of `count` that a call in these buckets typically has."""
         self.band = max(region.spaces.values(), key=region.most)
+        self.length = region.most(self.band)
         self.stages = reduction.stages(region)
         self.states = reduction.state_size(region.group.reductions)
         self.writes_rows = reduction.writes_rows(region)
@@ -34,7 +37,7 @@ class Rows:
         self.most_lanes = next_power_of_two(self.count) if self.is_count_fixed else 1 << 14
         """Over rows. A run-time count does not limit the tile, so that one kernel serves them all."""
 
-    def covers(self) -> Iterator[tuple[int, int]]:
+    def whole_rows(self) -> Iterator[tuple[int, int]]:
         """Lanes and unrolled tiles that hold a whole row: 384 is 512 lanes, or three times 128."""
         lanes = next_power_of_two(self.length)
         yield lanes, 1
@@ -44,47 +47,66 @@ class Rows:
             if 1 < self.length <= 32:
                 yield 1, self.length
 
+    def tiles(self, config: Config) -> tuple[int, int]:
+        """How many tiles of rows there are, and how many steps cover one."""
+        rows, inner = reduction.covers(self.region, config)
+        most = self.region.buckets.most
+        return most(rows.tiles), math.ceil(most(inner[self.band].tiles) / config.unroll[0])
+
     def splits(self, config: Config) -> Iterator[Config]:
         """The config with whole rows, and with as many pieces as fill the GPU."""
         yield config
-        steps = self.length // (config.lanes[1] * config.unroll[0])
-        tiles = math.ceil(self.count / config.lanes[0])
+        tiles, steps = self.tiles(config)
         for waves in (2, 4, 8, 16, 32) if self.length >= _SHORTEST_SPLIT and self.stages else ():
             pieces = min(self.region.target.multiprocessors * waves // tiles, steps)
             if pieces > 1 and self.fits_scratch(pieces):
                 # The fewest pieces that need no more steps, so that all of them have the same work.
-                whole = math.ceil(self.length / (config.lanes[1] * config.unroll[0]))
-                yield replace(config, pieces=math.ceil(whole / math.ceil(whole / pieces)))
+                yield replace(config, pieces=math.ceil(steps / math.ceil(steps / pieces)))
 
     def fits_scratch(self, pieces: int) -> bool:
         return self.count * pieces * self.states * 4 <= max(self.bytes * _SCRATCH_SHARE, _FREE_SCRATCH)
 
     def estimate(self, config: Config, threads_along_row: float, overhead: float = 0) -> tuple[Config, float]:
         region, (rows, lanes), (unroll,) = self.region, config.lanes, config.unroll
-        pieces = math.ceil(self.length / (lanes * unroll)) if config.lag else config.pieces
-        steps = math.ceil(self.length / (lanes * unroll * pieces))
-        per_thread = rows * lanes * unroll / config.threads
-        overhead += max(per_thread * region.ops / 4096 - 1, 0)  # a long chain, unrolled, is slow to compile
+        tiles, all_steps = self.tiles(config)
+        pieces = all_steps if config.lag else config.pieces
+        steps, elements = math.ceil(all_steps / pieces), rows * lanes * unroll
+        padding = (
+            steps * pieces * lanes * unroll / self.length * (tiles * rows / self.count if self.is_count_fixed else 1)
+        )
         sweeps = len(self.stages) + self.writes_rows
-        passes = 1.0 if config.lag or steps * pieces == 1 else 1 + (sweeps - 1) * self.read_share
-        if pieces == 1 and rows * self.length * region.target.multiprocessors * 32 < region.target.l2_bytes:
-            passes = 1 + (passes - 1) / 4
-        padding = cost.padding(self.length, lanes * unroll * pieces)
-        padding *= cost.padding(self.count, rows) if self.is_count_fixed else 1
-        # Each fold across threads costs shuffles, and across warps a barrier, once for all the steps.
-        folds = self.states * (math.log2(max(threads_along_row, 1)) + 6 * (threads_along_row > 32))
-        rows_per_thread = max(rows * max(threads_along_row, 1) / config.threads, 1)
-        overhead += 0.04 * folds * rows_per_thread / (per_thread * steps) + 0.002 * unroll
-        blocks = math.ceil(self.count / rows) * pieces
-        in_flight = blocks * rows * lanes * unroll / (self.count * self.length) * self.bytes * self.read_share
-        overhead += max(min(self.bytes, 8e6) / max(in_flight, 1) - 1, 0) if steps > 1 else 0
-        overhead += 8 * self.count * pieces * self.states * 4 / self.bytes * (pieces > 1)
-        overhead += 0.01 * max(math.log2(blocks / region.target.multiprocessors / 8), 0) * (config.pieces > 1)
-        reach = cost.reach(region, [(region.kept, rows), (self.band, lanes * unroll)], {})
-        kernels = 2 if config.lag else len(self.stages) + 1 if pieces > 1 else 1
-        serial_steps = steps * sweeps if steps > 1 else 1
-        footprint = cost.Footprint(reach, rows * lanes * unroll, padding, serial_steps, passes, kernels, overhead)
+        overhead += self._instructions(config, threads_along_row, steps)
+        overhead += self._idleness(tiles * pieces, elements) * (steps > 1)
+        if pieces > 1:
+            overhead += 8 * self.count * pieces * self.states * 4 / self.bytes
+        if config.pieces > 1:
+            overhead += 0.01 * max(math.log2(tiles * pieces / region.target.multiprocessors / 8), 0)
+        rereads = 0 if config.lag or steps * pieces == 1 else (sweeps - 1) * self.read_share
+        stays_cached = pieces == 1 and rows * self.length * region.target.multiprocessors * 32 < region.target.l2_bytes
+        footprint = cost.Footprint(
+            reach=cost.reach(region, [(region.kept, rows), (self.band, lanes * unroll)], {}),
+            elements=elements,
+            padding=padding,
+            steps=steps * sweeps if steps > 1 else 1,
+            passes=1 + rereads / (4 if stays_cached else 1),
+            kernels=2 if config.lag else len(self.stages) + 1 if pieces > 1 else 1,
+            overhead=overhead,
+        )
         return config, cost.estimate(region, config, footprint)
+
+    def _instructions(self, config: Config, threads_along_row: float, steps: int) -> float:
+        (rows, lanes), (unroll,) = config.lanes, config.unroll
+        per_thread, threads = rows * lanes * unroll / config.threads, max(threads_along_row, 1)
+        # Each fold across threads costs shuffles, and across warps a barrier, once for all the steps.
+        folds = self.states * (math.log2(threads) + 6 * (threads > 32)) * max(rows * threads / config.threads, 1)
+        divisions = not reduction.shows_contiguity(self.region, config)
+        slow_to_compile = max(per_thread * self.region.ops / 4096 - 1, 0)
+        return 0.04 * folds / (per_thread * steps) + 0.002 * unroll + 0.8 * divisions + slow_to_compile
+
+    def _idleness(self, blocks: int, elements: int) -> float:
+        """A block that loops waits for each step's loads, so it takes enough blocks to keep memory busy."""
+        share = blocks * elements / (self.count * self.length) * self.fill
+        return max(min(self.bytes, _BYTES_IN_FLIGHT) / max(share * self.bytes * self.read_share, 1) - 1, 0)
 
     def row_counts(self, lanes: int, unroll: int, warps: int, per_thread: tuple[int, int]) -> list[int]:
         """The tile heights that give a thread this many elements, or come nearest."""

@@ -17,23 +17,22 @@ from dnnc.ir.dtypes import S32
 from dnnc.ir.expr import Size
 from dnnc.ir.graph import Node
 from dnnc.ir.groups import Element
-from dnnc.ir.reductions import state_dtypes
 from dnnc.lowering import monoids
 from dnnc.lowering.emitter import Point, locate
 from dnnc.lowering.kernel import Kernel, Operand, joint_axes
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.region import Band, Region
 from dnnc.lowering.schedules.config import Config
+from dnnc.lowering.schedules.cover import Cover, divides_each_element
 from dnnc.lowering.schedules.walk import Chunk, Walk, ragged_start
-from dnnc.lowering.target import Buffer, next_power_of_two
+from dnnc.lowering.target import GUESSES_FIRST_AXIS, Buffer, next_power_of_two
 
 _MERGE_TILE = 4096
 
 
 def lanes_are_kept(region: Region) -> bool:
     """Whether memory runs along a kept axis, as in a column sum, rather than along a reduced one."""
-    leader = max(region.accesses, key=lambda access: (access.elements, not access.is_write))
-    return region.fastest(leader) in region.kept
+    return region.fastest(region.leader) in region.kept
 
 
 def stages(region: Region) -> list[list[Element]]:
@@ -49,8 +48,23 @@ def writes_rows(region: Region) -> bool:
     return any(region.group.space_of(write) for write in region.group.writes)
 
 
-def longest_row(region: Region) -> Size:
-    return max((region.extent(band) for band in region.spaces.values()), key=region.buckets.most)
+def covers(region: Region, config: Config) -> tuple[Cover, dict[Band, Cover]]:
+    """Of the rows, and of each inner space."""
+    is_column = config.schedule == "column"
+    inner = {
+        band: Cover.of(region, band, min(config.lanes[1], next_power_of_two(region.most(band))), not is_column)
+        for band in region.spaces.values()
+    }
+    return Cover.of(region, region.kept, config.lanes[0], is_column), inner
+
+
+def shows_contiguity(region: Region, config: Config) -> bool:
+    """Whether the addresses along a tile's lanes are plainly consecutive."""
+    rows, inner = covers(region, config)
+    walked = [(region.kept, rows)] if config.schedule == "column" else inner.items()
+    is_divided = any(divides_each_element(band) and cover.lines == 1 for band, cover in walked)
+    axis = region.fastest(region.leader)
+    return not is_divided and (axis is None or region.stride(region.leader, axis) == 1)
 
 
 def state_size(reductions: Sequence[Element]) -> int:
@@ -88,8 +102,7 @@ def _split(region: Region, config: Config) -> Iterator[Kernel]:
             block.finish(rows)
         else:
             for element, state in block.measure(stage, rows).items():
-                dtypes = state_dtypes(element.reduce.monoid, element.node.dtype)
-                partials[element] = [Buffer.dense("partial", dtype, shape, order) for dtype in dtypes]
+                partials[element] = [Buffer.dense("partial", part.dtype, shape, order) for part in state]
                 for buffer, part in zip(partials[element], state, strict=True):
                     builder.store(builder.address(buffer, (rows.index, rows.piece)), part)
             earlier.append(stage)
@@ -106,7 +119,9 @@ def _lagged(region: Region, config: Config) -> Kernel:
     (stage,) = stages(region)
     block = _Block(region, config)
     builder, emitter = block.builder, block.emitter
-    pieces = expr.ceildiv(longest_row(region), config.lanes[1] * config.unroll[0])
+    pieces = expr.ceildiv(
+        max((cover.tiles for cover in block.covers.values()), key=region.buckets.most), config.unroll[0]
+    )
     total, lag = block.tiles * pieces, pieces + config.lag
     width = next_power_of_two(state_size(stage))
     scratch = replace(Buffer.dense("partial", S32, (total + 1, width)), zeroed=True)
@@ -147,19 +162,16 @@ class _Block:
         self.region, self.config = region, config
         self.emitter = region.emitter()
         self.builder = builder = self.emitter.builder
-        self.tiles = expr.ceildiv(region.extent(region.kept), config.lanes[0])
-        # The axis that memory runs along comes last.
-        self.row_axis = builder.axis(config.lanes[0], last=config.schedule == "column")
-        sizes = {band: min(config.lanes[1], next_power_of_two(region.most(band))) for band in region.spaces.values()}
-        self.axes = {band: builder.axis(size) for band, size in sizes.items()}
+        self.row_cover, self.covers = covers(region, config)
+        self.tiles = self.row_cover.tiles
+        # The axis that memory runs along comes last, unless Triton cannot see that and would guess the first.
+        is_swapped = GUESSES_FIRST_AXIS and not shows_contiguity(region, config)
+        self.row_axis = builder.axis(config.lanes[0], last=(config.schedule == "column") != is_swapped)
+        self.axes = {band: builder.axis(cover.lanes) for band, cover in self.covers.items()}
         self.edge_axis = builder.axis(Walk.edge_lanes(region))
 
     def rows(self, tile: Size, piece: Size = 0, pieces: Size = 1) -> _Rows:
-        kept, builder = self.region.kept, self.builder
-        index = builder.variable(
-            "row", tile * self.config.lanes[0] + builder.lanes(self.row_axis), self.region.extent(kept)
-        )
-        return _Rows(index, piece, pieces)
+        return _Rows(self.row_cover.position(self.builder, "row", tile, self.row_axis), piece, pieces)
 
     def measure(self, stage: Sequence[Element], rows: _Rows) -> dict[Element, State]:
         """The states of a stage's reductions over this block's piece."""
@@ -180,12 +192,12 @@ class _Block:
 
     def merge(self, element: Element, partials: Sequence[Buffer], rows: _Rows) -> State:
         builder, pieces = self.builder, int(partials[0].shape[1])
-        axis = builder.axis(min(next_power_of_two(pieces), max(_MERGE_TILE // self.config.lanes[0], 1)))
+        cover = Cover(min(next_power_of_two(pieces), max(_MERGE_TILE // self.config.lanes[0], 1)), pieces)
 
         def load(_: Element, piece: Size) -> State:
             return tuple(builder.load(builder.address(buffer, (rows.index, piece))) for buffer in partials)
 
-        return self._accumulate([element], Walk(builder, pieces, axis), rows, load)[element]
+        return self._accumulate([element], Walk(builder, cover, builder.axis(cover.lanes)), rows, load)[element]
 
     def prefetch(self, rows: _Rows) -> None:
         """Starts the loads of a piece, so that they are in flight during whatever comes before their use."""
@@ -245,13 +257,7 @@ class _Block:
             (start,) = locate((start,), self.region.positions(self.region.kept, rows.index))
         edge = None if start is None else (start, self.edge_axis)
         return Walk(
-            self.builder,
-            self.region.extent(band),
-            self.axes[band],
-            self.config.unroll[0],
-            rows.piece,
-            rows.pieces,
-            edge,
+            self.builder, self.covers[band], self.axes[band], self.config.unroll[0], rows.piece, rows.pieces, edge
         )
 
     def _point(self, rows: _Rows, band: Band, position: Size) -> Point:

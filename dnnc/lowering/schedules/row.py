@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 from dnnc.ir.dtypes import F32
+from dnnc.ir.reductions import state_dtypes
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import cost, staged
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
@@ -20,7 +20,7 @@ _BEST_LAG_BYTES = 6 << 20
 
 def configs(region: Region) -> Estimates:
     rows = Rows(region)
-    leader = max(region.major, key=lambda access: access.bytes)
+    leader = region.leader
     itemsize = leader.buffer.dtype.itemsize
     width = cost.vector_width(region, leader, rows.band[-1]) if rows.band else 1
     is_ragged = ragged_start(region, rows.band) is not None
@@ -31,12 +31,11 @@ def configs(region: Region) -> Estimates:
         # One instruction should cover whole cache lines, unless a thread has a short row to itself.
         stretch = config.lanes[1] * itemsize
         if config.unroll[0] > 1:
-            overhead += (
-                rows.length * itemsize / 400 if config.lanes[1] == 1 else 8 / stretch * (1 + 2 * rows.writes_rows)
-            )
+            scatter = rows.length * itemsize / 400 if config.lanes[1] == 1 else 8 / stretch
+            overhead += scatter * (1 + 4 * rows.writes_rows)
         return rows.estimate(config, threads, overhead + 0.1 * (vector * itemsize < 4))
 
-    for (lanes, unroll), warps in itertools.product(rows.covers(), (1, 2, 4, 8, 16)):
+    for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (1, 2, 4, 8, 16)):
         for count in rows.row_counts(lanes, unroll, warps, (4, 64)):
             yield estimate(Config("row", warps, (count, lanes), (unroll,)))
 
@@ -48,19 +47,21 @@ def configs(region: Region) -> Estimates:
                     config = Config("staged", warps, (count, lanes), (1,))
                     yield rows.estimate(config, max(config.threads / count, 1), _staging_overhead(rows, config))
 
-    tiles = powers_of_two(min(256, next_power_of_two(rows.length)), min(8192, next_power_of_two(rows.length)))
-    for lanes, unroll, warps in itertools.product(tiles, (1, 2, 4), (4, 8, 16)):
+    tiles = powers_of_two(
+        min(256, next_power_of_two(region.most(rows.band[-1:]))), min(8192, next_power_of_two(rows.length))
+    )
+    for lanes, unroll, warps in itertools.product(tiles, (1, 2, 4, 8), (4, 8, 16)):
         for count in rows.row_counts(lanes, 1, warps, (2, 16)) if lanes * unroll < rows.length else ():
             for config in rows.splits(Config("row", warps, (count, lanes), (unroll,))):
                 yield estimate(config)
 
     can_lag = len(rows.stages) == 1 and rows.writes_rows
-    if can_lag and all(e.node.dtype is F32 and "arg" not in e.node.attributes()["monoid"] for e in rows.stages[0]):
+    if can_lag and all(dtype is F32 for element in rows.stages[0] for dtype in state_dtypes(element.reduce)):
         for (lanes, unroll), warps, megabytes in itertools.product(_LAGGED_PIECES, (4, 8), (1, 4, 6, 8)):
             piece = lanes * unroll
-            pieces = math.ceil(rows.length / piece)
+            config = Config("row", warps, (1, lanes), (unroll,), lag=(megabytes << 20) // (piece * itemsize))
+            _, pieces = rows.tiles(config)
             if 1 < pieces <= _MOST_LAGGED_PIECES and piece <= 64 * 32 * warps and rows.fits_scratch(pieces):
-                config = Config("row", warps, (1, lanes), (unroll,), lag=(megabytes << 20) // (piece * itemsize))
                 yield estimate(config, _lag_overhead(region, rows.length * itemsize, megabytes << 20, piece * itemsize))
 
 

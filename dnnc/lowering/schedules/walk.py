@@ -10,6 +10,7 @@ from dnnc.ir.expr import Size
 from dnnc.lowering.builder import Builder
 from dnnc.lowering.kernel import Axis
 from dnnc.lowering.region import Band, Region
+from dnnc.lowering.schedules.cover import Cover
 from dnnc.lowering.target import VECTOR_BYTES
 
 Chunk = tuple[Size, Axis | None]
@@ -39,7 +40,7 @@ class Walk:
     """
 
     builder: Builder
-    extent: Size
+    cover: Cover
     axis: Axis | None
     unroll: int = 1
     piece: Size = 0
@@ -52,25 +53,21 @@ class Walk:
         return 2 * VECTOR_BYTES // min(access.buffer.dtype.itemsize for access in region.major)
 
     @property
-    def lanes(self) -> int:
-        return self.axis.size if self.axis else 1
-
-    @property
     def steps(self) -> Size:
-        return expr.ceildiv(self.extent, self.lanes * self.unroll * self.pieces)
+        return expr.ceildiv(self.cover.tiles, self.unroll * self.pieces)
 
     @property
     def is_resident(self) -> bool:
         most = self.builder.buckets.most
-        return most(self.extent) <= self.lanes * self.unroll * most(self.pieces)
+        return most(self.cover.tiles) <= self.unroll * most(self.pieces)
 
     def chunks(self, step: Size) -> list[Chunk]:
         builder = self.builder
         first = (step * self.pieces + self.piece) * self.unroll
-        count = min(self.unroll, math.ceil(builder.buckets.most(self.extent) / self.lanes))
-        places = [(first + chunk) * self.lanes + builder.lanes(self.axis) for chunk in range(count)]
+        tiles = [first + chunk for chunk in range(min(self.unroll, builder.buckets.most(self.cover.tiles)))]
         if self.ragged is None:
-            return [(builder.variable("col", place, self.extent), self.axis) for place in places]
+            return [(self.cover.position(builder, "col", tile, self.axis), self.axis) for tile in tiles]
+        places = [tile * self.cover.lanes + builder.lanes(self.axis) for tile in tiles]
         start, low, high, _ = self._vectors()
         return [(self._position(low + at - start, (high - low - 1 - at,)), self.axis) for at in places]
 
@@ -80,14 +77,16 @@ class Walk:
         start, low, high, width = self._vectors()
         lane = self.builder.lanes(self.ragged[1])
         at = low - width + lane + lane // width * (high - low) - start
-        return [(self._position(at, expr.open_conditions([at, self.extent - 1 - at, -self.piece])), self.ragged[1])]
+        return [
+            (self._position(at, expr.open_conditions([at, self.cover.length - 1 - at, -self.piece])), self.ragged[1])
+        ]
 
     def _vectors(self) -> tuple[Size, Size, Size, int]:
         """The row's start, where its whole vectors begin and end, and their width."""
         assert self.ragged is not None
         start, axis = self.ragged
         width = axis.size // 2 if axis else 1
-        return start, expr.ceildiv(start, width) * width, (start + self.extent) // width * width, width
+        return start, expr.ceildiv(start, width) * width, (start + self.cover.length) // width * width, width
 
     def _position(self, value: Size, valid: tuple[Size, ...]) -> Size:
-        return self.builder.variable("col", value, self.extent, valid, inline=True)
+        return self.builder.variable("col", value, self.cover.length, valid, inline=True)
