@@ -13,8 +13,8 @@ from dnnc.lowering.schedules.config import Config
 from dnnc.lowering.target import VECTOR_BYTES
 
 _BYTES_PER_US = 3e6
-_BLOCK_BYTES_PER_US = 4e4
-_LATENCY_US = 0.6
+_BLOCK_BYTES_PER_US = 6e5
+_STEP_US = 0.15
 _LAUNCH_US = 2.5
 _BLOCKS_PER_US = 1600
 _BEST_TILE_BYTES = 16384
@@ -46,8 +46,8 @@ def estimate(region: Region, config: Config, footprint: Footprint) -> float:
     slowdown += 0.3 * (footprint.padding - 1) + footprint.overhead
     # A thread wants some 32 bytes in flight. Many more cost registers, and so resident blocks.
     surplus = math.log2(per_thread * itemsize / 32)
-    slowdown += 0.01 * abs(surplus) + 0.05 * min(surplus + 1, 0) ** 2 + 0.1 * max(math.log2(per_thread / 32), 0) ** 2
-    slowdown += 0.004 * abs(math.log2(config.warps / 4)) + 0.03 * (config.warps in (1, 16))
+    slowdown += 0.005 * abs(surplus) + 0.025 * min(surplus + 1, 0) ** 2 + 0.2 * max(math.log2(per_thread / 32), 0) ** 2
+    slowdown += 0.004 * abs(math.log2(config.warps / 4)) + 0.06 * (config.warps in (1, 16))
     # Few large blocks leave a multiprocessor with nothing in flight while they compute.
     slowdown += 0.015 * max(math.log2(footprint.elements * itemsize / _BEST_TILE_BYTES), 0) ** 2
     # Small problems are all ranked alike, so that a growing batch keeps its kernel.
@@ -56,7 +56,7 @@ def estimate(region: Region, config: Config, footprint: Footprint) -> float:
         # Blocks start one at a time, so very small ones cannot keep memory busy.
         blocks = max(access.elements for access in region.accesses) * footprint.padding / footprint.elements
         stream = max(stream, 1.1 * blocks / footprint.steps / _BLOCKS_PER_US)
-    last_block = footprint.steps * (_LATENCY_US + footprint.elements * itemsize / _BLOCK_BYTES_PER_US / 8)
+    last_block = footprint.steps * (_STEP_US + footprint.elements * itemsize / _BLOCK_BYTES_PER_US)
     return stream + last_block + footprint.kernels * _LAUNCH_US
 
 

@@ -122,7 +122,7 @@ def _unroll_overhead(region: Region, unroll: tuple[int, ...]) -> float:
     if along is None or not _is_uneven(region, along[0]):
         return 0
     widest = max(access.buffer.dtype.itemsize for access in region.major)
-    return 0.05 * abs(math.log2(along[1] * widest / 16))
+    return 0.1 * abs(math.log2(along[1] * widest / 16))
 
 
 def _lane_extents(region: Region, unroll: tuple[int, ...]) -> list[Size]:

@@ -80,7 +80,7 @@ class Rows:
         if pieces > 1:
             overhead += 8 * self.count * pieces * self.states * 4 / self.bytes
         if config.pieces > 1:
-            overhead += 0.01 * max(math.log2(tiles * pieces / region.target.multiprocessors / 8), 0)
+            overhead += 0.02 * max(math.log2(tiles * pieces / region.target.multiprocessors / 8), 0)
         rereads = 0 if config.lag or steps * pieces == 1 else (sweeps - 1) * self.read_share
         stays_cached = pieces == 1 and rows * self.length * region.target.multiprocessors * 32 < region.target.l2_bytes
         footprint = cost.Footprint(
@@ -101,7 +101,7 @@ class Rows:
         folds = self.states * (math.log2(threads) + 6 * (threads > 32)) * max(rows * threads / config.threads, 1)
         divisions = not reduction.shows_contiguity(self.region, config)
         slow_to_compile = max(per_thread * self.region.ops / 4096 - 1, 0)
-        return 0.04 * folds / (per_thread * steps) + 0.002 * unroll + 0.8 * divisions + slow_to_compile
+        return 0.08 * folds / (per_thread * steps) + 0.001 * unroll + 0.8 * divisions + slow_to_compile
 
     def _idleness(self, blocks: int, elements: int) -> float:
         """A block that loops waits for each step's loads, so it takes enough blocks to keep memory busy."""

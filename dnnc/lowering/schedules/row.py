@@ -67,7 +67,7 @@ def configs(region: Region) -> Estimates:
 
 def _staging_overhead(rows: Rows, config: Config) -> float:
     """The trips through shared memory pay where they spare ragged stores, and most on the shortest rows."""
-    return 0.2 * (not rows.writes_rows) + rows.length / 500 + 0.03 * max(config.warps - 4, 0)
+    return 0.2 * (not rows.writes_rows) + rows.length / 500 + 0.015 * max(config.warps - 4, 0)
 
 
 def _lag_overhead(region: Region, row_bytes: int, lag_bytes: int, piece_bytes: int) -> float:
