@@ -5,8 +5,7 @@ On real tensors it runs at once. Inside `dnnc.jit` it joins the graph.
 """
 
 from collections.abc import Callable as _Callable
-
-import torch as _torch
+from typing import Any as _Any
 
 from dnnc import errors as _errors
 from dnnc.api.eager import OPS as _OPS
@@ -19,5 +18,5 @@ class _UnknownOp(_errors.Error, AttributeError):
     pass
 
 
-def __getattr__(name: str) -> _Callable[..., _torch.Tensor]:
+def __getattr__(name: str) -> _Callable[..., _Any]:
     raise _UnknownOp(_errors.unknown("op", name, __all__).message)

@@ -110,6 +110,11 @@ class Compiled:
                 return self._graphs[key], {Symbol(name): size for name, size in dims.items() if name not in values}
             except Unresolved as unresolved:
                 self._structural_dims |= unresolved.names
+            except Error:
+                if len(values) == len(dims):
+                    raise
+                # Sizes that differ as expressions may be equal in this call.
+                constants = set(dims)
 
     def _prepare(
         self, tensors: Sequence[torch.Tensor], outs: Sequence[Any]

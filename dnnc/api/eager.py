@@ -20,7 +20,7 @@ from dnnc.ir.program import Type
 from dnnc.ir.signature import Primitive
 from dnnc.primitives import PRIMITIVES
 
-_TEXT_ONLY = {"matmul", "scan"}
+_TEXT_ONLY = {"scan"}
 _RESULT_OPTIONS = ("dtype", "layout", "device", "out")
 
 
@@ -85,10 +85,10 @@ def _compile(primitive: Primitive, arguments: dict[str, Any], result: Type, cros
         stand_ins[name] = recorder.parameter(name, tensor, declared)
     if not recorder.tensors:
         raise Error(f"{primitive.name} needs a torch tensor among its arguments")
-    return recorder.finish([recorder.record(primitive.name, stand_ins, result)])
+    return recorder.finish(recorder.record(primitive.name, stand_ins, result))
 
 
-def _make(primitive: Primitive) -> Callable[..., torch.Tensor]:
+def _make(primitive: Primitive) -> Callable[..., Any]:
     known: dict[Hashable, tuple[Compiled, list[str]]] = {}
     names = list(primitive.signature.parameters)
 
@@ -99,9 +99,9 @@ def _make(primitive: Primitive) -> Callable[..., torch.Tensor]:
             if recorder := ACTIVE.get():
                 if out is not None:
                     raise Error("inside dnnc.jit an op takes no out=; give it to the jitted function")
-                return recorder.record(
-                    primitive.name, _by_name(primitive, args, kwargs), _result_type(dtype, layout, device)
-                )
+                declared = _result_type(dtype, layout, device)
+                first, *others = recorder.record(primitive.name, _by_name(primitive, args, kwargs), declared)
+                return (first, *others) if others else first
             key = (*map(call_key, args), *kwargs, *map(call_key, kwargs.values()), repr((dtype, layout, device)))
             if (found := known.get(key)) is None:
                 arguments = _by_name(primitive, args, kwargs)

@@ -18,7 +18,6 @@ from dnnc.api.arguments import require_tensor
 from dnnc.api.compiled import Compiled
 from dnnc.errors import Error, Location
 from dnnc.ir import dtypes
-from dnnc.ir.expr import Unresolved
 from dnnc.ir.program import (
     Argument,
     Call,
@@ -32,7 +31,8 @@ from dnnc.ir.program import (
     ValueName,
     Word,
 )
-from dnnc.passes.expand import Scope, expand
+from dnnc.passes.expand import Scope
+from dnnc.primitives import PRIMITIVES
 from dnnc.runtime.devices import default_device
 
 ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
@@ -106,26 +106,21 @@ class Recorder:
         tensor.value = name
         return tensor
 
-    def record(self, op: str, arguments: Mapping[str, Any], declared: Type = Type()) -> StandIn:
+    def record(self, op: str, arguments: Mapping[str, Any], declared: Type = Type()) -> list[StandIn]:
         given = [Argument(name, self._argument(name, value)) for name, value in arguments.items() if value is not None]
-        statement = Statement((self._fresh(op),), (Call(Word(op), tuple(given)),), declared)
+        results = tuple(self._fresh(op + "_" * which) for which in range(PRIMITIVES[op].results))
+        statement = Statement(results, (Call(Word(op), tuple(given)),), declared)
         self._scope.run(statement)
         self._statements.append(statement)
-        return self.stand_in(statement.results[0])
+        return list(map(self.stand_in, results))
 
     def finish(self, results: Sequence[torch.Tensor]) -> Compiled:
-        """Dims become names where the statements allow, so that other sizes find the same kernels."""
+        """Dims become names, so that other sizes find the same kernels."""
         returns = tuple(map(self.name_of, results))
         function = Function(
             FunctionName(self.name), tuple(self._parameters), tuple(self._statements), returns, Module()
         )
         general = _with_named_dims(function)
-        try:
-            expand(general, {})
-        except Unresolved:
-            pass
-        except Error:
-            general = function  # a number in an argument is tied to a size
         if (text := str(general)) not in _compiled:
             _compiled[text] = Compiled(general)
         return _compiled[text]

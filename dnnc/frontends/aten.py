@@ -177,6 +177,15 @@ RULES |= dict.fromkeys(["ones", "ones_like", "new_ones"], _filled(lambda *_: 1))
 RULES |= dict.fromkeys(["full", "full_like", "new_full", "scalar_tensor"], _filled(lambda *args: args[-1]))
 
 
+RULES |= dict.fromkeys(["mm", "bmm", "mv", "dot"], _direct("matmul"))
+
+
+@_rule("addmm", "baddbmm")
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1, to: Tensor) -> Any:
+    product = ops.mul(ops.matmul(a, b, dtype=_wide(to)), alpha)
+    return ops.accumulate(product, bias, beta, dtype=to.dtype) if beta else ops.reorder(product, dtype=to.dtype)
+
+
 @_rule("_softmax")
 def _softmax(x: Tensor, dim: int, half_to_float: bool, *, to: Tensor) -> Any:
     return ops.softmax(x, dim, dtype=to.dtype)

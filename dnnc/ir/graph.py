@@ -139,9 +139,12 @@ class Reduce(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(Node):
-    """The product of two matrices, summed in the node's dtype."""
+    """The products of two stacks of matrices, with broadcasting, summed in the node's dtype."""
 
     precision: str
+    """`full`, or `tf32` where f32 operands may be rounded to that."""
+    is_gradient: bool
+    """If so, its operands are worth storing first: they are seldom cheap, and no statement promises one kernel."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -149,12 +152,14 @@ class Scan(Node):
     """`body` run over the first dim of the sequences. `Pick` takes the stacked outputs, then the final states.
 
     The operands, like the body's inputs, are the sequences, the states and the weights.
-    The body returns the next states, then its outputs.
+    The body returns the next states, then its outputs. The last `residuals` of those are there for the gradient,
+    and cost nothing unless they are picked.
     """
 
     body: Graph
     sequences: int
     states: int
+    residuals: int
     steps: Size
     reverse: bool
 
@@ -168,12 +173,12 @@ class Pick(Node):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Custom(Node):
-    """The first operand, with a stated gradient for the second: `rule(cotangent, result, source)`.
+    """The first operand, with a stated gradient for the second: `rule(cotangent, result, source, *others)`.
 
     With no rule it has no gradient.
     """
 
-    rule: Callable[[Node, Node, Node], Node] | None
+    rule: Callable[..., Node] | None
 
 
 @dataclass(frozen=True)
@@ -226,6 +231,21 @@ def rewrite(
             operands = tuple(new[operand] for operand in node.operands)
             new[node] = rule(node if operands == node.operands else replace(node, operands=operands))
     return [new[root] for root in roots]
+
+
+def dependents(nodes: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those of `nodes`, which has operands first, that are computed from them."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
+
+
+def without_views(node: Node) -> Node:
+    while isinstance(node, View):
+        (node,) = node.operands
+    return node
 
 
 def axes_of(shape: Shape) -> tuple[Index, ...]:

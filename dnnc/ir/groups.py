@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dnnc.ir.expr import Index, Shape, indices, of
+from dnnc.ir.expr import Index, Shape, Size, indices, of
 from dnnc.ir.graph import Node, Reduce, operand_index, topological
 
 
@@ -34,6 +34,11 @@ class Group:
     spaces: dict[Shape, tuple[Index, ...]] = field(default_factory=dict)
     windows: list[Index] = field(default_factory=list)
     """The offsets of sliding reductions, which each element runs over by itself."""
+    matrix: tuple[tuple[Index, ...], ...] = ()
+    """If it has products, which of its axes are their stack, their rows and their columns. It then has no spaces."""
+    depths: dict[Size, Index] = field(default_factory=dict)
+    """The axes that products sum over, by extent."""
+    products: list[Element] = field(default_factory=list)
     writes: list[Element] = field(default_factory=list)
     reductions: list[Element] = field(default_factory=list)
     reads: list[Element] = field(default_factory=list)
@@ -50,6 +55,14 @@ class Group:
 
     def reduced_index(self, node: Reduce) -> Shape:
         return spread(self.spaces[without_ones(node.extents)], node.extents)
+
+    def factors(self, product: Element) -> tuple[Element, Element]:
+        (left, right), (*stack, row, column) = product.node.operands, product.at
+        depth = of(self.depths[left.shape[-1]])
+        return (
+            Element(left, operand_index(product.node, left, (*stack, row, depth))),
+            Element(right, operand_index(product.node, right, (*stack, depth, column))),
+        )
 
     def reduced_element(self, reduction: Element) -> Element:
         """What a reduction reads, over its inner space."""

@@ -46,6 +46,10 @@ class Primitive:
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.define, eval_str=True)
 
+    @property
+    def results(self) -> int:
+        return len(typing.get_args(self.signature.return_annotation)) or 1
+
     def bind(self, arguments: Sequence[Argument], resolve: Resolve) -> dict[str, Any]:
         """The Python arguments by name. `resolve` gives what a value, a function or a dim's name stands for."""
         parameters = self.signature.parameters

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from dnnc.errors import Error
-from dnnc.ir.expr import Shape, Size, flatten, of, open_conditions, product, range_conditions, unflatten
-from dnnc.ir.graph import Const, Node, Number, View, axes_of
-from dnnc.ir.maps import as_node, cast, common_dtype
+from dnnc.ir.dtypes import S64
+from dnnc.ir.expr import Shape, Size, flatten, of, open_conditions, product, range_conditions, total, unflatten
+from dnnc.ir.graph import Const, Iota, Node, Number, View, axes_of
+from dnnc.ir.maps import as_node, cast, common_dtype, size_as_node, where
 
 
 def own_index(shape: Shape) -> Shape:
@@ -64,6 +65,12 @@ def reshape(x: Node, shape: Shape) -> Node:
     return x if shape == x.shape else View(x.dtype, shape, (x,), reshape_index(own_index(shape), shape, x.shape))
 
 
+def is_reshape(node: View) -> bool:
+    source = node.operands[0].shape
+    has_all = product(source) == product(node.shape) and not node.guards
+    return has_all and node.index == reshape_index(own_index(node.shape), node.shape, source)
+
+
 def permute(x: Node, order: Sequence[int]) -> Node:
     return view(x, tuple(x.shape[dim] for dim in order), lambda i: (i[order.index(dim)] for dim in range(x.rank)))
 
@@ -80,6 +87,18 @@ def strided(x: Node, axis: int, start: Size, count: Size, step: int = 1) -> Node
 
 def padded(x: Node, before: Sequence[Size], shape: Shape, fill: Number = 0) -> Node:
     return view(x, shape, lambda index: (i - n for i, n in zip(index, before, strict=True)), fill)
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    """Of tensors that have one dtype, and one shape but along `axis`."""
+    result, *others = parts
+    shape, start = replaced(result.shape, axis, total(part.shape[axis] for part in parts)), result.shape[axis]
+    position = Iota(S64, shape, (), own_index(shape)[axis])
+    result = padded(result, [0] * result.rank, shape)
+    for part in others:
+        placed = padded(part, replaced((0,) * part.rank, axis, start), shape)
+        result, start = where(position < size_as_node(start), result, placed), start + part.shape[axis]
+    return cast(result, parts[0].dtype)
 
 
 def windows(x: Node, axes: Sequence[int], before: int, after: int) -> Node:

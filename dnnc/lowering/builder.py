@@ -11,7 +11,7 @@ from dnnc.ir import expr
 from dnnc.ir.dtypes import BOOL, F32, S32, DType
 from dnnc.ir.expr import Atom, Digit, Index, Shape, Size, Symbol
 from dnnc.lowering import kernel as ir
-from dnnc.lowering.kernel import Address, Axes, Axis, Literal, Op, Operand, Value, joint_axes
+from dnnc.lowering.kernel import Address, Axes, Axis, Literal, Op, Operand, Value, in_order, joint_axes
 from dnnc.lowering.target import Buckets, Buffer
 from dnnc.lowering.vectorize import vectorize
 
@@ -37,18 +37,26 @@ class Builder:
         self._validity: dict[Index, tuple[Size, ...]] = {}
         self._aliases: dict[Index, Size] = {}
         self._buffers: dict[Buffer, None] = {}
+        self._loaded_from: dict[Value, Address] = {}
+        self._zero_filled: set[Value] = set()
         self._serial = count()
         self._wide = False
 
     def finish(self, name: str, blocks: Size, warps: int) -> ir.Kernel:
         sizes = {a: value for a, value in self._atoms.items() if isinstance(a, Symbol) and isinstance(value, Value)}
-        return ir.Kernel(name, tuple(self._buffers), sizes, vectorize(self._scopes[0]), blocks, warps, self._wide)
+        return ir.Kernel(
+            name, tuple(self._buffers), sizes, vectorize(self._scopes[0]), blocks, warps, self._wide, self._zero_filled
+        )
 
     # Variables
 
-    def axis(self, size: int, last: bool = False) -> Axis | None:
-        """A new tile axis, after the earlier ones or after all; None where one lane needs no axis."""
-        return Axis(next(self._serial) + (last << 20), size) if size > 1 else None
+    def tile_axis(self, size: int, tier: int = 0) -> Axis:
+        """A new axis. In a tile it comes after those of lower tiers, and after the earlier ones of its own."""
+        return Axis(next(self._serial) + (tier << 20), size)
+
+    def axis(self, size: int, tier: int = 0) -> Axis | None:
+        """None where one lane needs no axis."""
+        return self.tile_axis(size, tier) if size > 1 else None
 
     def lanes(self, axis: Axis | None) -> Size:
         if axis is None:
@@ -124,9 +132,11 @@ class Builder:
         key = (monoid, operand, axis)
         return self._emit(key, name, operand.dtype, [operand], lambda r: ir.Collapse(r, *key), axes)
 
-    def contract(self, left: Operand, right: Operand, axes: Axes, axis: Axis, precision: str) -> Operand:
-        key = (left, right, axis, precision)
-        return self._emit((*key, axes), "product", F32, [left, right], lambda r: ir.Contract(r, *key), axes)
+    def contract(
+        self, left: Operand, right: Operand, total: Operand, axes: tuple[Axis, Axis, Axis], precision: str
+    ) -> Operand:
+        key, kept = (left, right, total, axes, precision), in_order(axes[::2])
+        return self._emit(key, "product", total.dtype, key[:3], lambda r: ir.Contract(r, *key), kept)
 
     def gather(self, operand: Operand, axis: Axis, position: Size) -> Operand:
         """Picks from a tile that runs along `axis` alone."""
@@ -136,10 +146,9 @@ class Builder:
         return self._emit((*key, axis), "gathered", operand.dtype, key, lambda r: ir.Gather(r, *key), key[1].axes)
 
     def relabel(self, operand: Value, renamed: Axes) -> Operand:
-        if renamed == operand.axes:
-            return operand
-        key, axes = (operand, renamed), tuple(sorted(renamed, key=lambda axis: axis.position))
-        return self._emit(key, operand.name, operand.dtype, [operand], lambda r: ir.Relabel(r, *key), axes)
+        return self._emit(
+            (operand, renamed), operand.name, operand.dtype, [operand], lambda r: ir.Relabel(r, operand), renamed
+        )
 
     # Memory
 
@@ -148,18 +157,30 @@ class Builder:
         self._buffers[buffer] = None
         self._wide |= self.buckets.most(buffer.span) > _NARROW_LIMIT
         index = tuple(0 if stride == 0 else i for i, stride in zip(index, buffer.strides, strict=True))
-        mask = self.mask([*self.validity(*index), *conditions, *expr.range_conditions(index, buffer.shape)])
+        tests = tuple(dict.fromkeys([*self.validity(*index), *conditions, *expr.range_conditions(index, buffer.shape)]))
         position = expr.substitute(buffer.offset(index), self._aliases)
         displacement = expr.constant_term(position)
         varying = position - displacement
         offset = None if varying == 0 else self.index(varying, "at")
-        return Address(buffer, offset, displacement, expr.content(varying), mask)
+        return Address(buffer, offset, displacement, expr.content(varying), self.mask(tests), tests)
 
     def load(self, address: Address) -> Operand:
         buffer, eviction = address.buffer, self.eviction
-        return self._emit(
+        result = self._emit(
             address, buffer.name, buffer.dtype, address.operands, lambda r: ir.Load((r,), address, eviction)
         )
+        self._loaded_from[result] = address
+        return result
+
+    def load_as_zero(self, value: Operand, conditions: Iterable[Size]) -> bool:
+        """If `value` is a load that is masked where these fail, makes it 0 there. That costs no instruction."""
+        if not isinstance(value, Value) or value not in self._loaded_from:
+            return False
+        self._zero_filled.add(value)
+        return set(conditions) <= set(self._loaded_from[value].conditions)
+
+    def meet(self, counter: Address | None, arrivals: Size) -> None:
+        self._scopes[-1].append(ir.Meet(counter, self.index(arrivals if counter else 0, "arrivals")))
 
     def store(self, address: Address, value: Operand) -> None:
         self._scopes[-1].append(ir.Store((value,), address, self.eviction))
@@ -177,12 +198,12 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, count: Size, initial: Sequence[Operand] = (), carried: Sequence[Value] = ()
+        self, count: Size, initial: Sequence[Operand] = (), carried: Sequence[Value] = (), stages: int = 0
     ) -> Iterator[tuple[Size, ir.Loop]]:
         """Gives the counter, and the loop, whose `following` the body sets. `carried` gives names, dtypes and axes."""
         depth = len(self._scopes)
         inside = tuple(replace(value, depth=depth) for value in carried)
-        loop = ir.Loop(Value("step", S32, (), depth), self.index(count, "steps"), inside, tuple(initial))
+        loop = ir.Loop(Value("step", S32, (), depth), self.index(count, "steps"), inside, tuple(initial), stages)
         with self._inside(loop.body):
             yield self._bind(loop.counter, count), loop
         self._scopes[-1].append(loop)

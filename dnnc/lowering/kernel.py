@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -67,6 +67,8 @@ class Address:
     alignment: int
     """A number that divides every offset; 0 if there is no offset."""
     mask: Operand | None
+    conditions: tuple[Size, ...] = ()
+    """Those that the mask tests."""
 
     @property
     def operands(self) -> list[Operand]:
@@ -125,13 +127,22 @@ class Collapse:
 
 @dataclass(frozen=True)
 class Contract:
-    """A matrix product over `axis`."""
+    """`total` plus a matrix product. The axes are the rows, the depth and the columns."""
 
     result: Value
     left: Operand
     right: Operand
-    axis: Axis
+    total: Operand
+    axes: tuple[Axis, Axis, Axis]
     precision: str
+
+
+@dataclass(frozen=True)
+class Meet:
+    """A barrier: among the threads of a block, or among blocks, until `counter` has seen so many arrive."""
+
+    counter: Address | None
+    arrivals: Operand
 
 
 @dataclass(frozen=True)
@@ -145,11 +156,10 @@ class Gather:
 
 @dataclass(frozen=True)
 class Relabel:
-    """The same tile, with its axes called `renamed`."""
+    """The same tile under other axes, in the same order."""
 
     result: Value
     operand: Operand
-    renamed: Axes
 
 
 @dataclass
@@ -160,6 +170,8 @@ class Loop:
     count: Operand
     carried: tuple[Value, ...]
     initial: tuple[Operand, ...]
+    stages: int
+    """How many passes Triton may have in flight at once; 0 leaves it to Triton."""
     following: tuple[Operand, ...] = ()
     body: list[Op] = field(default_factory=list)
 
@@ -172,7 +184,7 @@ class Branch:
 
 
 Definition: TypeAlias = Formula | Apply | BlockId | Collapse | Contract | Gather | Relabel
-Op: TypeAlias = Definition | Load | Store | Loop | Branch
+Op: TypeAlias = Definition | Load | Store | Meet | Loop | Branch
 
 
 @dataclass(frozen=True)
@@ -185,7 +197,15 @@ class Kernel:
     warps: int
     wide: bool
     """Whether indices need 64 bits."""
+    zero_filled: Set[Value]
+    """The loads that must give 0 where they are masked."""
+    is_cooperative: bool = False
+    """Whether its blocks wait for each other, and so must all run at once."""
 
 
 def joint_axes(operands: Iterable[Operand]) -> Axes:
-    return tuple(sorted({axis for operand in operands for axis in operand.axes}, key=lambda axis: axis.position))
+    return in_order({axis for operand in operands for axis in operand.axes})
+
+
+def in_order(axes: Iterable[Axis]) -> Axes:
+    return tuple(sorted(axes, key=lambda axis: axis.position))

@@ -6,7 +6,7 @@ and the partial results of other blocks.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -14,6 +14,7 @@ from dnnc.ir import reductions
 from dnnc.ir.dtypes import BOOL
 from dnnc.ir.expr import Size
 from dnnc.ir.graph import Reduce
+from dnnc.ir.groups import Element
 from dnnc.ir.reductions import identity, state_dtypes
 from dnnc.lowering.builder import Builder
 from dnnc.lowering.kernel import Axes, Axis, Literal, Operand, Value
@@ -39,6 +40,13 @@ def empty_state(node: Reduce) -> State:
 
 def accumulators(node: Reduce, axes: Axes) -> list[Value]:
     return [Value("running", dtype, axes) for dtype in state_dtypes(node)]
+
+
+def deal(elements: Sequence[Element], parts: Sequence[Operand]) -> Iterator[tuple[Element, State]]:
+    """Deals out the parts of several states, which a loop or an exchange has as one list."""
+    remaining = iter(parts)
+    for element in elements:
+        yield element, tuple(next(remaining) for _ in state_dtypes(element.reduce))
 
 
 def lift(builder: Builder, node: Reduce, x: Operand, position: Size) -> State:

@@ -17,8 +17,8 @@ from dnnc.lowering.target import Target
 
 _HELPERS = {
     "arithmetic": "divide_by_shared fast_exp fast_pow floor_divide logistic maximum minimum multiply softplus",
-    "exchange": "publish receive take_ticket",
-    "rounding": "decode_f8 encode_f8 round_to_byte round_to_integer",
+    "exchange": "meet publish receive take_ticket",
+    "rounding": "decode_f8 encode_f8 round_to_byte round_to_integer to_tf32",
     "vectors": "stack unstack",
 }
 _RESERVED = {"tl", "triton", "libdevice", *keyword.kwlist, *" ".join(_HELPERS.values()).split(), "float", "range"}
@@ -31,7 +31,7 @@ _INFIX = {
 _CALLS = {
     **{op: f"tl.{op}" for op in ("abs", "exp", "log", "sqrt", "sqrt_rn", "div_rn", "fma", "floor", "ceil", "erf")},
     **{op: f"libdevice.{op}" for op in ("expm1", "pow", "tanh", "sin", "cos")},
-    **{op: op for op in ("divide_by_shared", "fast_exp", "fast_pow", "logistic", "softplus")},
+    **{op: op for op in ("divide_by_shared", "fast_exp", "fast_pow", "logistic", "softplus", "to_tf32")},
     **{"round": "libdevice.rint", "min": "minimum", "max": "maximum", "signed_quotient": "floor_divide"},
 }
 _TYPES = {
@@ -130,10 +130,16 @@ class _Printer:
                 yield self.load(op)
             case ir.Store():
                 yield self.store(op)
+            case ir.Meet(counter=None):
+                yield "tl.debug_barrier()"
+            case ir.Meet(counter=Address() as counter_address):
+                yield f"meet({self.pointer(counter_address, ())}, {self.text(op.arrivals)})"
             case ir.Loop():
                 yield from self.assign(op.carried, op.initial)
                 counter = self.text(op.counter)
-                yield f"for {counter} in range({self.text(op.count)}):"
+                count = self.text(op.count)
+                passes = f"tl.range({count}, num_stages={op.stages})" if op.stages else f"range({count})"
+                yield f"for {counter} in {passes}:"
                 self.names[op.counter] = self.as_index(counter)
                 yield from self.block(op.body)
                 yield from (f"    {line}" for line in self.assign(op.carried, op.following))
@@ -142,7 +148,7 @@ class _Printer:
                 yield from self.block(op.body)
                 yield "else:"
                 yield from self.block(op.otherwise)
-            case _:
+            case ir.Formula() | ir.Apply() | ir.BlockId() | ir.Collapse() | ir.Contract() | ir.Gather() | ir.Relabel():
                 value = self.expression(op)
                 yield f"{self.text(op.result)} = {value}"
 
@@ -168,22 +174,20 @@ class _Printer:
                 combine = {"mul": "multiply", "max": "maximum", "min": "minimum"}.get(op.monoid)
                 return f"tl.reduce({arguments}, {combine})" if combine else f"tl.sum({arguments})"
             case ir.Contract():
-                left, right = (op.left, op.right) if axes[1] not in op.left.axes else (op.right, op.left)
-                factors = self.arranged(left, (axes[0], op.axis)), self.arranged(right, (op.axis, axes[1]))
-                precision = "ieee" if op.precision == "f32" else op.precision
-                return f'tl.dot({factors[0]}, {factors[1]}, input_precision="{precision}")'
+                rows, depth, columns = op.axes
+                left, right = (op.left, op.right) if axes == (rows, columns) else (op.right, op.left)
+                arguments = f"{self.filled(left, (axes[0], depth))}, {self.filled(right, (depth, axes[1]))}"
+                options = "" if op.result.dtype is F32 else f", out_dtype={self.type(op.result.dtype)}"
+                if left.dtype.bits >= 32:
+                    options += f', input_precision="{"tf32" if op.precision == "tf32" else "ieee"}"'
+                return f"tl.dot({arguments}, {self.filled(op.total, axes)}{options})"
             case ir.Gather():
                 if len(axes) == 1:
                     return f"tl.gather({self.text(op.operand)}, {self.text(op.positions)}, 0)"
                 places = f"tl.reshape({self.text(op.positions)}, [{math.prod(axis.size for axis in axes)}])"
                 return f"tl.reshape(tl.gather({self.text(op.operand)}, {places}, 0), {[axis.size for axis in axes]})"
             case ir.Relabel():
-                return self.text(op.operand) if op.renamed == axes else f"tl.trans({self.text(op.operand)})"
-
-    def arranged(self, operand: Operand, axes: Axes) -> str:
-        """A matrix with its axes in this order."""
-        in_order = axes[0].position < axes[1].position
-        return self.filled(operand, axes) if in_order else f"tl.trans({self.filled(operand, axes[::-1])})"
+                return self.text(op.operand)
 
     def formula(self, op: ir.Formula) -> str:
         def side(value: expr.Size) -> str:
@@ -238,8 +242,8 @@ class _Printer:
         parts = [self.names[address.buffer]]
         if address.offset is not None:
             parts.append(self.text(address.offset, axes))
-        if address.mask is not None and address.mask.axes and not (address.offset and address.offset.axes):
-            parts.append(f"tl.zeros({[axis.size for axis in axes]}, tl.int32)")
+        if (masked := joint_axes(address.operands)) != (address.offset.axes if address.offset else ()):
+            parts.append(f"tl.zeros({[axis.size if axis in masked else 1 for axis in axes]}, tl.int32)")
         text = " + ".join(parts)
         shift = address.displacement
         return f"{text} {'-' if shift < 0 else '+'} {abs(shift)}" if shift else text
@@ -255,6 +259,8 @@ class _Printer:
 
     def load(self, op: ir.Load) -> str:
         pointer, options = self.access(op.address, len(op.results), op.eviction)
+        if op.address.mask and not self.kernel.zero_filled.isdisjoint(op.results):
+            options += ", other=0"
         text = f"receive({pointer}{options or ', True'})" if op.waits else f"tl.load({pointer}{options})"
         return f"{', '.join(map(self.text, op.results))} = {f'unstack({text})' if len(op.results) > 1 else text}"
 

@@ -62,7 +62,8 @@ class Region:
         steps = (expr.indices(i) for read in group.reads for i in read.at)
         self.sliding = {axis for axes in steps if axes.intersection(group.windows) for axis in axes}
         """The axes that a window moves along, and the window's own."""
-        self.kept = self._band(group.kept)
+        self.matrix = tuple(map(self._band, group.matrix))
+        self.kept = sum(self.matrix, ()) if self.matrix else self._band(group.kept)
         self.spaces = {space: self._band(space) for space in group.spaces.values()}
 
     @property

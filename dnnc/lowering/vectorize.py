@@ -7,19 +7,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Set
 from dataclasses import replace
 
-from dnnc.lowering.kernel import Branch, Load, Loop, Op, Store
+from dnnc.lowering.kernel import Branch, Load, Loop, Meet, Op, Store
 from dnnc.lowering.target import VECTOR_BYTES
 
 
 def vectorize(body: list[Op]) -> list[Op]:
     neighbours: dict[object, dict[int, int]] = defaultdict(dict)
+    barriers = 0
     for position, op in enumerate(body):
+        barriers += isinstance(op, Meet)
         if isinstance(op, Loop | Branch):
             op.body = vectorize(op.body)
         if isinstance(op, Branch):
             op.otherwise = vectorize(op.otherwise)
         if isinstance(op, Load | Store) and _is_joinable(op):
-            neighbours[type(op), replace(op.address, displacement=0)][op.address.displacement] = position
+            neighbours[type(op), barriers, replace(op.address, displacement=0)][op.address.displacement] = position
     result: list[Op | None] = list(body)
     for positions in neighbours.values():
         sample = body[next(iter(positions.values()))]

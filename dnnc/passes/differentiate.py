@@ -5,30 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from dnnc.ir.graph import Const, Custom, Graph, Input, Map, Node, Output, Pick, Reduce, is_window, topological
+from dnnc.ir.graph import Const, Custom, Dot, Graph, Input, Map, Node, Output, Pick, is_window, topological
 from dnnc.ir.maps import cast
-from dnnc.passes.gradients import pull_back
+from dnnc.passes.backpropagate import active_nodes, backpropagate, scan_results
 
 
 class Derivative:
     """A graph's forward and backward passes, for the inputs at the `wanted` positions.
 
     The backward pass recomputes elementwise values. It is handed the inputs, the results that a stated gradient
-    reads, and the results of reductions, which are small and would cost a pass over memory to find again.
+    reads, and the results of reductions, products and scans, which are costly to find again.
     """
 
     def __init__(self, graph: Graph, wanted: Sequence[int]) -> None:
         self._graph, self._wanted = graph, [graph.inputs[position] for position in wanted]
         self._nodes = graph.nodes()
-        self._active: set[Node] = set(self._wanted)
-        for node in self._nodes:
-            is_detached = isinstance(node, Custom) and node.rule is None
-            if (
-                node.dtype.is_float
-                and not is_detached
-                and (node.is_empty or not self._active.isdisjoint(node.operands))
-            ):
-                self._active.add(node)
+        self._active, self._results = active_nodes(self._nodes, self._wanted), scan_results(self._nodes)
         self.differentiable = [at for at, output in enumerate(graph.outputs) if output.node in self._active]
         """The positions of the results that a gradient flows through."""
 
@@ -36,14 +28,14 @@ class Derivative:
         for position, output in enumerate(graph.outputs, len(graph.inputs)):
             if (stated := _stated_result(output.node)) is not None:
                 sources[stated] = position
-        statistics = {node for node in self._nodes if _is_statistic(node)}
+        statistics = {node for node in self._nodes if _is_statistic(node)}.union(*self._results.values())
         _, gradients = self._pull_back(self.differentiable)
         needed = topological(gradients, statistics | sources.keys())
         extra = [node for node in needed if node in statistics]
         sources |= {node: position for position, node in enumerate(extra, len(graph.inputs) + len(graph.outputs))}
 
         self.forward = replace(graph, outputs=graph.outputs + tuple(Output("statistic", node) for node in extra))
-        """The graph, with the saved reductions as further results."""
+        """The graph, with the saved values as further results."""
         self._sources = {node: sources[node] for node in needed if node in sources}
         self.saved = list(self._sources.values())
         """What the backward pass takes before the cotangents, as positions in the forward inputs and results."""
@@ -64,20 +56,8 @@ class Derivative:
     def _pull_back(self, seeded: Sequence[int]) -> tuple[list[Input], list[Node]]:
         outputs = [self._graph.outputs[position] for position in seeded]
         seeds = [_input_like(output, f"d_{output.name}") for output in outputs]
-        cotangents: dict[Node, Node] = {}
-
-        def add(node: Node, part: Node | None) -> None:
-            if part is not None:
-                cotangents[node] = cotangents[node] + part if node in cotangents else part
-
-        for output, seed in zip(outputs, seeds, strict=True):
-            add(output.node, seed)
-        for node in reversed(self._nodes):
-            # A pick stands for its reduction, so its gradient goes straight to what was reduced.
-            operands = node.operands[0].operands if isinstance(node, Pick) else node.operands
-            for position, operand in enumerate(operands):
-                if node in cotangents and operand in self._active and not operand.is_empty:
-                    add(operand, pull_back(node, cotangents[node], position))
+        pairs = zip((output.node for output in outputs), seeds, strict=True)
+        cotangents = backpropagate(self._nodes, self._active, pairs, self._results)
         return seeds, [cast(cotangents.get(x, Const(x.dtype, x.shape, (), 0)), x.dtype) for x in self._wanted]
 
 
@@ -86,7 +66,7 @@ def _input_like(output: Output, name: str) -> Input:
 
 
 def _is_statistic(node: Node) -> bool:
-    return isinstance(node, Pick) and isinstance(node.operands[0], Reduce) and not is_window(node.operands[0])
+    return isinstance(node, Dot) or (isinstance(node, Pick) and not is_window(node.operands[0]))
 
 
 def _stated_result(output: Node) -> Node | None:

@@ -6,19 +6,32 @@ computed inside its readers unless it is a result, or that would repeat too much
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dnnc.errors import Error
-from dnnc.ir.expr import Index, Shape, has_digits, indices, of, only_atom, product
-from dnnc.ir.graph import Dot, Graph, Input, Map, Node, Pick, Reduce, Scan, is_window, operand_index
+from dnnc.ir.expr import Index, Shape, has_digits, indices, is_nonnegative, of, only_atom, product
+from dnnc.ir.graph import (
+    Const,
+    Dot,
+    Graph,
+    Input,
+    Map,
+    Node,
+    Pick,
+    Reduce,
+    Scan,
+    is_window,
+    operand_index,
+    without_views,
+)
 from dnnc.ir.groups import Element, Group, spread, without_ones
 
 _CHEAP_OPS = 32
 _MOST_REPEATS = 4
 _MOST_WINDOW_REPEATS = 11
 _MOST_WRITES = 8
+_MOST_PRODUCTS = 4
 
 
 def fuse(graph: Graph) -> tuple[Graph, list[Group]]:
@@ -47,6 +60,9 @@ class _Ancestry:
     reductions: frozenset[tuple[Shape, tuple[int, ...]]] = frozenset()
     """The shapes and axes of the nearest reductions."""
     has_window: bool = False
+    has_product: bool = False
+    follows_product: bool = False
+    """Whether it alone reads a product, through maps and views, so that it can be that product's epilogue."""
 
 
 class _Fuser:
@@ -54,10 +70,12 @@ class _Fuser:
         self.nodes = graph.nodes()
         self.stored = {output.node for output in graph.outputs if not output.node.is_empty}
         self.uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
+        self.read_whole: set[Node] = set()
         self.groups: list[Group] = []
         self.sinks: list[Group] = []
         self.picks: dict[Node, list[Node]] = defaultdict(list)
         self.ancestry = {node: _Ancestry(inputs=1 << bit) for bit, node in enumerate[Node](graph.inputs)}
+        self.readers = Counter(operand for node in self.nodes for operand in set(node.operands))
         for node in self.nodes:
             if isinstance(node, Pick):
                 self.picks[node.operands[0]].append(node)
@@ -71,13 +89,11 @@ class _Fuser:
             is_stored = not self.stored.isdisjoint(results)
             if isinstance(node, Pick) or not (uses or is_stored):
                 continue
-            if isinstance(node, Dot):
-                raise Error("for now, matmul runs only in a scan's cell")
             if isinstance(node, Input | Scan):
                 self._load(results)
                 if isinstance(node, Scan):
                     self._start_recurrence(node, results)
-            elif self._can_inline(node, uses, is_stored):
+            elif self.read_whole.isdisjoint(results) and self._can_inline(node, uses, is_stored):
                 for use in uses:
                     use.group.writes += [Element(result, use.at) for result in results if result in self.stored]
                     self._compute(node, use)
@@ -93,13 +109,18 @@ class _Fuser:
         inputs = 0
         for parent in parents:
             inputs |= parent.inputs
+        if isinstance(node, Dot | Scan):
+            return _Ancestry(0, inputs, has_product=isinstance(node, Dot), follows_product=isinstance(node, Dot))
         if isinstance(node, Reduce) and not is_window(node):
             return _Ancestry(0, inputs, frozenset([(node.operands[0].shape, node.axes)]))
+        private = (x for x in node.operands if self.readers[x] == 1 and x not in self.stored)
         return _Ancestry(
             min(sum(parent.ops for parent in parents) + isinstance(node, Map), _CHEAP_OPS + 1),
             inputs,
             frozenset().union(*(parent.reductions for parent in parents)),
             isinstance(node, Reduce) or any(parent.has_window for parent in parents),
+            any(parent.has_product for parent in parents),
+            any(self.ancestry[operand].follows_product for operand in private),
         )
 
     def _can_inline(self, node: Node, uses: list[_Use], is_stored: bool) -> bool:
@@ -110,11 +131,16 @@ class _Fuser:
         if isinstance(node, Reduce) and not is_window(node):
             same_rows = all(indices(*use.at) == indices(*uses[0].at) for use in uses)
             return in_one_group and same_rows and all(_is_once_a_row(node, use) for use in uses)
+        is_epilogue = in_one_group and all(_can_multiply(node, use) for use in uses)
+        if isinstance(node, Dot):
+            return is_epilogue and len(uses) <= _MOST_REPEATS and _agree_on_a_matrix(uses)
         if not isinstance(node, Map | Reduce):
             return True
+        if ancestry.follows_product and node.name and not is_epilogue:
+            return False
         if ancestry.has_window and any(_window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):
             return False
-        is_cheap = ancestry.ops <= _CHEAP_OPS and not ancestry.has_window
+        is_cheap = ancestry.ops <= _CHEAP_OPS and not (ancestry.has_window or ancestry.follows_product)
         return is_cheap or (in_one_group and len(uses) <= _MOST_REPEATS)
 
     def _load(self, results: list[Node]) -> None:
@@ -132,7 +158,12 @@ class _Fuser:
             fits = alike and (
                 not isinstance(node, Reduce) or is_window(node) or _is_once_a_row(node, _Use(group, index))
             )
-            if fits and own.inputs & theirs.inputs and len(group.writes) < _MOST_WRITES:
+            if (
+                fits
+                and not (own.has_product or theirs.has_product)
+                and own.inputs & theirs.inputs
+                and len(group.writes) < _MOST_WRITES
+            ):
                 return _Use(group, index)
         axes = tuple(Index(f"a{dim}", extent) for dim, extent in enumerate(shape))
         self.groups.append(group := Group(axes, axes))
@@ -141,11 +172,14 @@ class _Fuser:
         return _Use(group, spread(axes, node.shape))
 
     def _start_recurrence(self, node: Scan, results: list[Node]) -> None:
-        self.stored.update(operand for operand in node.operands if not operand.is_empty)
-        writes, reads = [Element(result, ()) for result in results], [Element(x, ()) for x in node.operands]
-        self.groups.append(Group((), (), writes=writes, reads=reads))
+        self.groups.append(group := Group((), (), writes=[Element(result, ()) for result in results]))
+        for operand in (operand for operand in node.operands if not isinstance(operand, Const)):
+            self.read_whole.add(operand)
+            self.uses[operand][_Use(group, ())] = None
 
     def _compute(self, node: Node, use: _Use) -> None:
+        if isinstance(node, Dot):
+            return self._multiply(node, use)
         group = use.group
         reduced: Shape = ()
         if isinstance(node, Reduce) and is_window(node):
@@ -161,12 +195,46 @@ class _Fuser:
             reduced = group.reduced_index(node)
         for operand in node.operands:
             self.uses[operand][_Use(group, operand_index(node, operand, use.at, reduced))] = None
+        return None
+
+    def _multiply(self, node: Dot, use: _Use) -> None:
+        group, depth = use.group, node.operands[0].shape[-1]
+        group.matrix = _matrix_axes(use)
+        group.depths.setdefault(depth, Index(f"k{len(group.depths)}", depth))
+        group.products.insert(0, product := Element(node, use.at))
+        for operand, index in group.factors(product):
+            self.uses[operand][_Use(group, index)] = None
+            # A factor is computed again for every tile of the result, which only elementwise work is worth.
+            ancestry = self.ancestry[source := without_views(operand)]
+            is_costly = ancestry.has_product or ancestry.has_window or ancestry.reductions
+            if isinstance(source, Map) and (is_costly or node.is_gradient):
+                self.stored.add(source)
+
+
+def _can_multiply(node: Node, use: _Use) -> bool:
+    """Whether the group wants no element of the node twice, and has no rows to reduce."""
+    group = use.group
+    spans_group = not group.spaces and indices(*use.at) == set(group.axes)
+    return spans_group and is_nonnegative(product(node.shape) - product(axis.extent for axis in group.axes))
+
+
+def _agree_on_a_matrix(uses: list[_Use]) -> bool:
+    group = uses[0].group
+    matrix = group.matrix or _matrix_axes(uses[0])
+    is_partition = sum(map(len, matrix)) == len(group.axes)
+    return is_partition and len(group.products) < _MOST_PRODUCTS and all(_matrix_axes(use) == matrix for use in uses)
+
+
+def _matrix_axes(use: _Use) -> tuple[tuple[Index, ...], ...]:
+    """The group's axes that are a product's stack, its rows and its columns."""
+    parts = indices(*use.at[:-2]), indices(use.at[-2]), indices(use.at[-1])
+    return tuple(tuple(axis for axis in use.group.axes if axis in part) for part in parts)
 
 
 def _keep_only(use: _Use) -> None:
     """The first value that a group needs once a row says what its rows are."""
     group, used = use.group, indices(*use.at)
-    if not group.spaces and (inner := tuple(axis for axis in group.axes if axis not in used)):
+    if not group.spaces and not group.matrix and (inner := tuple(axis for axis in group.axes if axis not in used)):
         group.kept = tuple(axis for axis in group.axes if axis in used)
         group.spaces[tuple(axis.extent for axis in inner)] = inner
 
@@ -174,7 +242,11 @@ def _keep_only(use: _Use) -> None:
 def _is_once_a_row(node: Node, use: _Use) -> bool:
     group, used = use.group, indices(*use.at)
     spans_rows = used == set(group.kept) if group.spaces else used <= set(group.axes)
-    return spans_rows and (not has_digits(*use.at) or product(a.extent for a in used) == product(node.shape))
+    return (
+        spans_rows
+        and not group.matrix
+        and (not has_digits(*use.at) or product(a.extent for a in used) == product(node.shape))
+    )
 
 
 def _visits_once(node: Node, use: _Use, may_set_rows: bool) -> bool:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from dnnc.errors import Error
-from dnnc.ir.expr import Index, Size, has_digits, indices, of, product, substitute, terms
-from dnnc.ir.graph import Const, Custom, Map, Node, Pick, Reduce, View, at, axes_of
-from dnnc.ir.maps import apply, where
+from dnnc.ir.expr import Index, Size, has_digits, indices, of, substitute, terms
+from dnnc.ir.graph import Const, Custom, Dot, Map, Node, Pick, Reduce, View, at, axes_of
+from dnnc.ir.maps import apply, cast, where
+from dnnc.ir.products import dot, transposed
 from dnnc.ir.reductions import reduce, sum_to
-from dnnc.ir.views import expand, own_index, reshape, reshape_index, view
+from dnnc.ir.views import expand, is_reshape, own_index, reshape, view
 
 
 def _share(g: Node, y: Node, own: Node, other: Node) -> Node:
@@ -61,10 +61,14 @@ def pull_back(node: Node, cotangent: Node, position: int) -> Node | None:
         case View():
             return _fold(node, cotangent)
         case Custom():
-            return node.rule(cotangent, node, node.operands[1]) if node.rule and position == 1 else None
+            return node.rule(cotangent, node, *node.operands[1:]) if node.rule and position == 1 else None
         case Pick(operands=(Reduce() as reduction,)):
             return _spread(reduction, node, cotangent)
-    raise Error("matmul and scan have no gradient yet; detach their operands, or call under torch.no_grad()")
+    assert isinstance(node, Dot)
+    a, b = node.operands
+    cotangent = cast(cotangent, a.dtype)
+    left, right = (transposed(a), cotangent) if position else (cotangent, transposed(b))
+    return sum_to(dot(left, right, node.precision, is_gradient=True), node.operands[position].shape)
 
 
 def _spread(node: Reduce, result: Node, cotangent: Node) -> Node:
@@ -87,8 +91,7 @@ def _fold(node: View, cotangent: Node) -> Node:
     Each dim of the source is solved for the first axis in its index; the axes left over are summed.
     """
     (x,) = node.operands
-    same_count = product(x.shape) == product(node.shape) and not node.guards
-    if same_count and node.index == reshape_index(own_index(node.shape), node.shape, x.shape):
+    if is_reshape(node):
         return reshape(cotangent, x.shape)
     assert not has_digits(*node.index), "every other view is affine"
     axes = axes_of(node.shape)

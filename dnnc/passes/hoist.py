@@ -6,7 +6,7 @@ from collections.abc import Set
 from dataclasses import replace
 
 from dnnc.ir.expr import product, symbols
-from dnnc.ir.graph import Custom, Graph, Input, Iota, Map, Node, Output, Pick, topological
+from dnnc.ir.graph import Custom, Dot, Graph, Input, Iota, Map, Node, Output, Pick, topological
 
 
 def hoist(graph: Graph, bound: Set[str]) -> tuple[Graph, Graph]:
@@ -39,7 +39,7 @@ def _is_symbolic(node: Node) -> bool:
 
 
 def _is_worthwhile(node: Node, inputs: Set[Input]) -> bool:
-    if not isinstance(node, Map | Pick | Custom) or not inputs:
+    if not isinstance(node, Map | Pick | Dot | Custom) or not inputs:
         return False
     return _bytes(node) <= sum(map(_bytes, inputs))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from dnnc.ir.graph import Const, Custom, Graph, Input, Map, Node, Pick, Reduce, Scan, View
+from dnnc.ir.graph import Const, Custom, Dot, Graph, Input, Map, Node, Pick, Reduce, Scan, View
 from dnnc.ir.maps import cast
 from dnnc.ir.reductions import empty_state
 
@@ -32,6 +32,8 @@ def _simplest(node: Node) -> Node:
         case Input() | Reduce():
             return node
         case Node(is_empty=True):
+            return Const(node.dtype, node.shape, (), 0)
+        case Dot(operands=(a, _)) if a.is_empty:
             return Const(node.dtype, node.shape, (), 0)
         case Custom(operands=(value, *_)):
             return value

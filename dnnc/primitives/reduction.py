@@ -73,4 +73,6 @@ def _norm(x: Node, kind: Kind, dims: Sequence[int], p: float, eps: float) -> Nod
 def _logsumexp(x: Node, dims: Sequence[int]) -> Node:
     top, total = reductions.reduce_state("softmax", x, dims)
     y = where(top >= math.inf, top, top + apply("log", total))
-    return Custom(y.dtype, y.shape, (y, x), lambda dy, _, x: dy / total * apply("fast_exp", x - top))
+    return Custom(
+        y.dtype, y.shape, (y, x, top, total), lambda dy, _, x, top, total: dy / total * apply("fast_exp", x - top)
+    )

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dnnc.errors import Error
+from dnnc.ir.dtypes import F32
 from dnnc.ir.expr import Size, is_nonnegative
-from dnnc.ir.graph import Input, Node, Pick, Scan
+from dnnc.ir.graph import Dot, Node, rewrite
+from dnnc.ir.products import FpMath, matrix_product
+from dnnc.ir.scans import recur
 from dnnc.ir.signature import Cell
 from dnnc.primitives.registry import primitive_of_type
 
@@ -18,24 +21,30 @@ def scan(
     state: Sequence[Node] = (),
     weights: Sequence[Node] = (),
     reverse: bool = False,
+    lengths: Node | None = None,
     steps: Size | None = None,
+    fpmath: FpMath = "f32",
 ) -> tuple[Node, ...]:
     """Runs `cell` over the first dim of `inputs`, or `steps` times where there are none.
 
     The cell takes a step of each input, the state and the weights, and returns the new state, then any outputs.
     `scan` returns each output at every step (with none, the first state), then each final state.
     """
-    lengths = {x.shape[0] if x.rank else -1 for x in inputs} | ({steps} if steps is not None else set())
-    if len(lengths) != 1 or not is_nonnegative(count := lengths.pop()):
+    counts = {x.shape[0] if x.rank else -1 for x in inputs} | ({steps} if steps is not None else set())
+    if len(counts) != 1 or not is_nonnegative(count := counts.pop()):
         raise Error("scan needs inputs whose first dims agree, or steps where it has no input")
     if not state:
         raise Error("scan needs a state")
-    body = cell([*(Input(x.dtype, x.shape[1:], ()) for x in inputs), *state, *weights])
-    returned = [output.node for output in body.outputs]
-    if [(x.dtype, x.shape) for x in returned[: len(state)]] != [(x.dtype, x.shape) for x in state]:
-        expected = ", ".join(f"{x.dtype}{list(x.shape)}" for x in state)
-        raise Error(f"the cell must first return the next state: {expected}")
-    outputs = returned[len(state) :] or returned[:1]
-    node = Scan(state[0].dtype, (), (*inputs, *state, *weights), body, len(inputs), len(state), count, reverse)
-    types = [(x.dtype, (count, *x.shape)) for x in outputs] + [(x.dtype, x.shape) for x in state]
-    return tuple(Pick(dtype, shape, (node,), which) for which, (dtype, shape) in enumerate(types))
+
+    def with_fpmath(node: Node) -> Node:
+        is_allowed = isinstance(node, Dot) and node.operands[0].dtype is F32 and fpmath != "f32"
+        return matrix_product(node.operands[0], node.operands[1], fpmath) if is_allowed else node
+
+    def step(xs: Sequence[Node], hs: Sequence[Node]) -> tuple[Sequence[Node], Sequence[Node]]:
+        graph = cell(operands := [*xs, *hs, *weights])
+        given: dict[Node, Node] = dict(zip(graph.inputs, operands, strict=True))
+        returned = rewrite([output.node for output in graph.outputs], with_fpmath, given)
+        return returned[: len(hs)], returned[len(hs) :] or returned[:1]
+
+    outputs, finals = recur(step, inputs, state, count, reverse, lengths)
+    return *outputs, *finals

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from dnnc.ir.dtypes import BOOL, F32, DType
-from dnnc.ir.graph import Map, Node, Reduce
+from dnnc.ir.graph import Dot, Map, Node, Reduce
 
 _F32_SLACK = 1e-4
 _F64_SLACK = 1e-11
@@ -42,7 +42,7 @@ class Tolerance:
             node for node in nodes if isinstance(node, Map) and node.op == "cast" and node.operands[0].dtype.is_float
         )
         self.exact = not any(node.dtype.is_float for node in nodes)
-        self.computes_in_f32 = any(node.dtype is F32 and isinstance(node, Map | Reduce) for node in nodes)
+        self.computes_in_f32 = any(node.dtype is F32 and isinstance(node, Map | Reduce | Dot) for node in nodes)
         self.rounds_on_the_way = any(node in read and not node.dtype.holds(F32) for node in casts)
 
     def error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType) -> float:

@@ -44,13 +44,22 @@ class Kernel:
     aligned: tuple[int, ...] = field(repr=False)
     warps: int = field(repr=False)
     capability: int = field(repr=False)
+    is_cooperative: bool = field(repr=False)
 
     @staticmethod
     def of(kernel: ir.Kernel, config: Config, target: Target) -> Kernel:
         pointers = [f"*{_signature_name(triton_type(buffer.dtype, target))}" for buffer in kernel.buffers]
         types_ = (*pointers, *["i64" if kernel.wide else "i32"] * len(kernel.sizes))
         aligned = tuple(position for position, buffer in enumerate(kernel.buffers) if buffer.aligned)
-        return Kernel(*print_kernel(kernel, target), config, types_, aligned, kernel.warps, target.capability)
+        return Kernel(
+            *print_kernel(kernel, target),
+            config,
+            types_,
+            aligned,
+            kernel.warps,
+            target.capability,
+            kernel.is_cooperative,
+        )
 
     def compile(self) -> Any:
         """Triton's compiled kernel, with `asm["ptx"]` and the like. This needs no GPU."""
@@ -75,7 +84,9 @@ def launchers(kernels: Sequence[Kernel], device: torch.device) -> list[Launcher]
 
 def _interpreted(kernel: Kernel) -> Launcher:
     function = _function(kernel.name, kernel.source)
-    return lambda blocks, _, arguments: interpreter.run(function, blocks, kernel.types, arguments)
+    return lambda blocks, _, arguments: interpreter.run(
+        function, blocks, kernel.types, arguments, kernel.is_cooperative
+    )
 
 
 def _loaded(compiled: Any) -> Launcher:
@@ -91,7 +102,10 @@ def _compile(kernel: Kernel) -> Any:
     function = _function(kernel.name, kernel.source)
     signature = dict(zip(function.arg_names, kernel.types, strict=True))
     hints = {(position,): [["tt.divisibility", 16]] for position in kernel.aligned}
-    target, options = GPUTarget("cuda", kernel.capability, 32), {"num_warps": kernel.warps, **_OPTIONS}
+    target, options = (
+        GPUTarget("cuda", kernel.capability, 32),
+        {"num_warps": kernel.warps, "launch_cooperative_grid": kernel.is_cooperative, **_OPTIONS},
+    )
     return triton.compile(ASTSource(function, signature, {}, hints), target=target, options=options)
 
 

@@ -84,7 +84,7 @@ class _Evaluator:
             case Reduce():
                 return [part.reshape(shape) for part in _reduce(node, operands[0])]
             case Dot():
-                return operands[0] @ operands[1]
+                return (operands[0].double() @ operands[1].double()).to(operands[0].dtype)  # GPUs multiply no int64
             case Scan():
                 return self.scan(node, operands)
             case Pick():
@@ -128,12 +128,12 @@ class _Evaluator:
         returned = [output.node for output in node.body.outputs]
         outputs = [
             torch.empty((steps, *self.shape(x)), dtype=_exact(x.dtype), device=self.device)
-            for x in returned[node.states :] or returned[:1]
+            for x in returned[node.states :]
         ]
         for time in reversed(range(steps)) if node.reverse else range(steps):
             results = self.run(node.body, [*(sequence[time] for sequence in sequences), *state, *weights])
             state = results[: node.states]
-            for output, result in zip(outputs, results[node.states :] or results[:1], strict=True):
+            for output, result in zip(outputs, results[node.states :], strict=True):
                 output[time] = result
         return [*outputs, *state]
 

@@ -11,6 +11,7 @@ import contextlib
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -31,18 +32,39 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     **{"rint": np.rint, "log1p": np.log1p, "expm1": np.expm1},
 }
 _INSTRUCTIONS: dict[str, Callable[..., Any]] = {"ex2.approx.ftz.f32": np.exp2, "lg2.approx.ftz.f32": np.log2}
-_stock_dot, _stock_binary = _Builder.create_dot, _Builder.binary_op
+_stock_dot, _stock_binary, _stock_atomic = _Builder.create_dot, _Builder.binary_op, _Builder.create_atomic_rmw
 
 
-def run(function: JITFunction, blocks: int, types_: Sequence[str], arguments: Sequence[int]) -> None:
-    """Blocks run one after another, in order. Pointers are host addresses."""
-    with LANGUAGE_LOCK, _patched():
+def run(function: JITFunction, blocks: int, types_: Sequence[str], arguments: Sequence[int], at_once: bool) -> None:
+    """Blocks run one after another, in order, unless they must all run `at_once`. Pointers are host addresses."""
+    with LANGUAGE_LOCK, _patched() as scope:
         values = [_argument(tl.str_to_ty(name, None), value) for name, value in zip(types_, arguments, strict=True)]
-        program, builder = _rewritten(function.fn), interpreter.interpreter_builder
-        builder.set_grid_dim(blocks, 1, 1)
-        for block in range(blocks):
-            builder.set_grid_idx(block, 0, 0)
-            program(*values)
+        program, current, failed = _rewritten(function.fn), threading.local(), threading.Event()
+
+        def program_id(_: Any, axis: int) -> Any:
+            return _Handle(np.array([current.block], np.int32), tl.int32)
+
+        def atomic(*operands: Any) -> Any:
+            # A block that waits lets the others run, and gives up if one of them has.
+            if at_once and failed.wait(1e-4):
+                raise CancelledError
+            return _stock_atomic(*operands)
+
+        def run_block(block: int) -> None:
+            current.block = block
+            try:
+                with np.errstate(all="ignore"):
+                    program(*values)
+            except CancelledError:
+                pass
+            except BaseException:
+                failed.set()
+                raise
+
+        scope.set_attr(_Builder, "create_get_program_id", program_id)
+        scope.set_attr(_Builder, "create_atomic_rmw", atomic)
+        with ThreadPoolExecutor(blocks) as pool:
+            list((pool.map if at_once else map)(run_block, range(blocks)))
 
 
 def _argument(dtype: Any, value: int) -> Any:
@@ -55,7 +77,7 @@ def _rewritten(function: Callable[..., Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _patched() -> Iterator[None]:
+def _patched() -> Iterator[Any]:
     scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
         scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
@@ -69,8 +91,7 @@ def _patched() -> Iterator[None]:
             scope.set_attr(_Builder, name, method)
         for name, function in _LIBDEVICE.items():
             scope.set_attr(libdevice, name, _elementwise(function))
-        with np.errstate(all="ignore"):
-            yield
+        yield scope
     finally:
         scope.restore()
 

@@ -1,4 +1,4 @@
-"""Passes f32 values between blocks through zeroed memory. The data is its own flag, so no fence is needed."""
+"""Ways for blocks to wait for each other, through zeroed memory."""
 
 import triton
 import triton.language as tl
@@ -15,6 +15,7 @@ def take_ticket(counter):
 
 @triton.jit
 def publish(pointer, x, mask=None):
+    """Sends f32 values. They are their own flag, so no fence is needed."""
     # The complement is 0 only for one NaN, which is sent as another.
     word = ~tl.cast(x, tl.int32, bitcast=True)
     tl.store(pointer, tl.where(word == 0, 1, word), mask=mask)
@@ -26,7 +27,23 @@ def receive(pointer, mask):
     polls = 0
     while tl.max(tl.cast(words == 0, tl.int32)) != 0:
         words = tl.load(pointer, mask=mask, other=1, volatile=True)
-        polls += 1
-        if polls == PATIENCE:
-            tl.inline_asm_elementwise("trap;", "=r", [], tl.int32, is_pure=False, pack=1)
+        polls = _count_poll(polls)
     return tl.cast(~words, tl.float32, bitcast=True)
+
+
+@triton.jit
+def meet(counter, arrivals):
+    """A barrier among the blocks that share the counter. After it, each sees what the others stored before."""
+    tl.debug_barrier()
+    tl.atomic_add(counter, 1, sem="release")
+    polls = 0
+    while tl.atomic_add(counter, 0, sem="acquire") < arrivals:
+        polls = _count_poll(polls)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _count_poll(polls):
+    if polls == PATIENCE:
+        tl.inline_asm_elementwise("trap;", "=r", [], tl.int32, is_pure=False, pack=1)
+    return polls + 1

@@ -44,3 +44,10 @@ def decode_f8(code, mantissa: tl.constexpr):
     if mantissa == 3:
         x = tl.where((bits & 127) == 127, float("nan"), x * 256.0)
     return x
+
+
+@triton.jit
+def to_tf32(x):
+    """To nearest. Tensor cores would cut the low bits off, for twice the error."""
+    rounded = (tl.cast(x, tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, tl.cast(rounded, tl.float32, bitcast=True), x)

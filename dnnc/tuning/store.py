@@ -8,7 +8,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 
 import platformdirs
@@ -51,7 +51,9 @@ def _key(region: Region) -> tuple[str, str]:
 
 
 def _text(config: Config) -> str:
-    return json.dumps(asdict(config), sort_keys=True)
+    """Without the fields that have their defaults, so that a new field leaves stored winners as they are."""
+    chosen = {f.name: value for f in fields(config) if (value := getattr(config, f.name)) != f.default}
+    return json.dumps(chosen, sort_keys=True)
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ import dnnc
         lambda x, y: torch.where((x > 0) & ~(y < -1) | (x == y), x, 0.5).masked_fill(y >= 1, -3) + y,
         lambda x, y: (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt() * y,
         lambda x, y: x.sum() + x.amax((0, 2)).prod() + x.logsumexp(1).min() + y.norm() + y.abs().pow(1.5).mean(),
+        lambda x, y: F.linear(x, x[0], y[:4]).relu() @ x + (x @ y).sum(),
         lambda x, y: x.max(1).values * y + x.argmin(1),
         lambda x, y: x.transpose(0, 2).reshape(6, -1).t().unsqueeze(0).expand(2, -1, -1) * y,
         lambda x, y: x.permute(2, 0, 1).flatten(1)[1:, ::2].contiguous() + y[-1],

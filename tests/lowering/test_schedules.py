@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DEVICE, INF, ROOT, assert_same, check, compiled, inputs_for, randn
+from support import DEVICE, INF, assert_same, check, compiled, inputs_for, randn
 
-import dnnc
 from dnnc import ops
 from dnnc.cli.options import Problem, empty
 from dnnc.lowering.target import Target
@@ -93,9 +92,20 @@ def test_compiles(name, tensor, body, capability, choose):
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_recurrence_compiles_to_tensor_cores(capability):
-    (kernel,) = kernels_for(dnnc.compile(dnnc.load(ROOT / "examples/tanh_scan.dnn")), capability, T=100, N=32)
-    assert "mma" in kernel.compile().asm["ptx"]
+@pytest.mark.parametrize(
+    ("hidden", "is_shared", "is_streamed"), [(32, False, False), (392, True, False), (4096, True, True)]
+)
+def test_a_recurrence_and_its_input_product_compile_to_tensor_cores(capability, hidden, is_shared, is_streamed):
+    weights = f"f16[1, 1, {hidden}, 4, {hidden}]"
+    function = compiled(f"%x: f16[T, N, {hidden}], %w: {weights}, %r: {weights}", "%y = lstm(%x, %w, %r)")
+    kernels = [
+        kernel for kernel in kernels_for(function, capability, T=100, N=32) if kernel.config.schedule != "pointwise"
+    ]
+    assert [kernel.config.schedule for kernel in kernels] == ["contraction", "recurrence"]
+    assert (kernels[1].is_cooperative, kernels[1].config.stages > 0) == (is_shared, is_streamed)
+    for binary in (kernel.compile() for kernel in kernels):
+        assert "mma" in binary.asm["ptx"]
+        assert binary.metadata.shared <= Target().shared_bytes
 
 
 @pytest.mark.parametrize(

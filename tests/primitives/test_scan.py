@@ -1,81 +1,162 @@
+"""Cells in the language against the same cells as Python loops, gradients too, under each form of the schedule."""
+
 import pytest
 import torch
-from support import check, inputs_for
+from support import ROOT, assert_matches, assert_same, check, inputs_for, randn, tensor
 
 import dnnc
 
-TANH = """
-func @cell(%x: DT[N, 24], %h: DT[N, H], %w: DT[24, H], %r: DT[H, H]) {
-  %from_x = matmul(%x, %w) : f32
-  %next = matmul(%h, %r) |> add(%from_x) |> mul(0.1) |> tanh()
+MAIN = """
+func @cell(%x: f32[N, 24], %h: f32[N, 24], %w: f32[24, {width}]) {{
+  {body}
   return %next
-}
-func @main(%xs: DT[T, N, 24], %h0: DT[N, H], %w: DT[24, H], %r: DT[H, H]) {
-  %ys, %h = scan(@cell, inputs = [%xs], state = [%h0], weights = [%w, %r], reverse = REVERSE)
-  return %ys, %h
-}
+}}
+func @main(%xs: f32[T, N, 24], %h0: f32[N, 24], %w: f32[24, {width}]) {{
+  %ys, %h = scan(@cell, inputs = [%xs], state = [%h0], weights = [%w], reverse = {reverse})
+  %all = add(%ys, %h)
+  return %all
+}}
 """
+H = 24
 
-GATED = """
-func @cell(%h: f32[N, 8], %count: f32[N, 1], %r: f32[8, 16]) {
-  %gates = matmul(%h, %r)
-  %gate = slice(%gates, axis = 1, stop = 8) |> logistic()
-  %next = slice(%gates, axis = 1, start = 8) |> softmax(axis = 1) |> mul(%gate)
-  %more = reduce(%next, kind = sum, axes = [1]) |> add(%count)
-  return %next, %more, %gate
+
+def normalised(z):
+    centred = z - z.mean(1, keepdim=True)
+    return centred / (centred.square().sum(1, keepdim=True) + 1).sqrt()
+
+
+CELLS = {
+    "tanh": (
+        H,
+        "%a = matmul(%x, %w) %next = matmul(%h, %w) |> add(%a) |> tanh()",
+        lambda x, h, w: (x @ w + h @ w).tanh(),
+    ),
+    "sliced gates": (
+        2 * H,
+        """%z = matmul(%h, %w) %gate = slice(%z, axis = 1, stop = 24) |> logistic()
+        %next = slice(%z, axis = 1, start = 24) |> add(%x) |> tanh() |> mul(%gate)""",
+        lambda x, h, w: (h @ w)[:, :H].sigmoid() * ((h @ w)[:, H:] + x).tanh(),
+    ),
+    "normalised": (
+        H,
+        """%z = matmul(%h, %w) |> add(%x) %mean = reduce(%z, kind = mean, axes = [1]) %c = sub(%z, %mean)
+        %norm = reduce(%c, kind = norm_lp_sum, axes = [1], eps = 1) %next = div(%c, %norm)""",
+        lambda x, h, w: normalised(h @ w + x),
+    ),
+    "two products in a row": (
+        H,
+        "%next = matmul(%h, %w) |> add(%x) |> sin() |> matmul(%w)",
+        lambda x, h, w: (h @ w + x).sin() @ w,
+    ),
+    "grouped softmax": (
+        H,
+        """%next = matmul(%h, %w) |> add(%x) |> reshape(shape = [N, 4, -1]) |> softmax(axis = 2)
+        |> reshape(shape = [N, 24])""",
+        lambda x, h, w: (h @ w + x).unflatten(1, (4, -1)).softmax(2).flatten(1),
+    ),
+    "one gate for all units": (
+        1,
+        "%next = matmul(%h, %w) |> logistic() |> mul(%h) |> add(%x)",
+        lambda x, h, w: (h @ w).sigmoid() * h + x,
+    ),
+    "a shift register": (
+        1,
+        """%gain = reduce(%w, kind = logsumexp, axes = [0])
+        %next = slice(%h, axis = 1, start = 1) |> pad(before = [0, 0], after = [0, 1])
+        |> mul(%gain) |> add(%x) |> tanh()""",
+        lambda x, h, w: (torch.nn.functional.pad(h[:, 1:], (0, 1)) * w.logsumexp(0) + x).tanh(),
+    ),
+    "elementwise": (
+        H,
+        "%z = matmul(%x, %w) |> logistic() %next = sub(%x, %h) |> mul(%z) |> add(%h)",
+        lambda x, h, w: h + (x @ w).sigmoid() * (x - h),
+    ),
 }
-func @main(%h0: f32[N, 8], %count0: f32[N, 1], %r: f32[8, 16]) {
-  %start = tanh(%h0)
-  %gates, %h, %count = scan(@cell, state = [%start, %count0], weights = [%r], steps = 4) |> mul(2)
-  return %gates, %h, %count
+FORMS = {
+    "one block": lambda config: config.pieces == 1 and not config.stages,
+    "shared": lambda config: config.pieces > 1 and not config.stages,
+    "streamed": lambda config: config.pieces > 1 and config.stages,
 }
-"""
 
 
-def tanh_scan(dtype="f32", reverse=False):
-    return dnnc.compile(dnnc.parse(TANH.replace("DT", dtype).replace("REVERSE", str(reverse).lower())))
+def force(choose, form):
+    choose(lambda legal: next((c for c in legal if c.schedule == "recurrence" and FORMS[form](c)), legal[0]))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-5), ("f16", 3e-3), ("bf16", 2e-2)])
-@pytest.mark.parametrize(("batch", "hidden", "reverse"), [(20, 32, False), (1, 40, True)])
-def test_a_tanh_cell_is_one_kernel(dtype, tolerance, batch, hidden, reverse):
-    function = tanh_scan(dtype, reverse)
-    tensors = inputs_for(function, T=6, N=batch, H=hidden)
-    ys, last = function(*tensors)
-    xs, h, w, r = (x.double() for x in tensors)
-    for t in reversed(range(6)) if reverse else range(6):
-        h = ((xs[t] @ w + h @ r) * 0.1).tanh()
-        torch.testing.assert_close(ys[t].double(), h, rtol=0, atol=tolerance)
-    assert torch.equal(last, ys[t])
-    assert [kernel.config.schedule for kernel in function.kernels] == ["recurrence"]
+def scan_of(body, width=H, reverse=False):
+    return dnnc.compile(dnnc.parse(MAIN.format(body=body, width=width, reverse=str(reverse).lower())))
 
 
-def test_the_weights_are_loaded_ahead_of_the_time_loop():
-    function = tanh_scan()
-    function(*inputs_for(function, T=3, N=4, H=16))
-    before, loop = function.kernels[0].source.split("for step in range(T)")
-    assert (before.count("tl.load"), loop.count("tl.load"), loop.count("tl.dot")) == (3, 1, 2)
+@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize(
+    ("form", "batch", "reverse"), [("one block", 19, False), ("shared", 1, True), ("streamed", 3, False)]
+)
+def test_a_cell_and_its_gradient(name, form, batch, reverse, choose):
+    force(choose, form)
+    width, body, cell = CELLS[name]
+
+    def loop(xs, h, w):
+        ys = {}
+        for t in reversed(range(len(xs))) if reverse else range(len(xs)):
+            ys[t] = h = cell(xs[t], h, w)
+        return torch.stack([ys[t] for t in sorted(ys)]) + h
+
+    function = scan_of(body, width, reverse)
+    assert_matches(function, loop, randn(4, batch, H), randn(batch, H), randn(H, width) / 5, rtol=1e-4, atol=1e-5)
+    (config,) = [kernel.config for kernel in function.kernels if kernel.config.schedule == "recurrence"]
+    assert FORMS[form](config) or "%h, %w" not in body
+
+
+def test_only_the_states_product_is_in_the_loop_and_its_weights_load_before():
+    function = dnnc.compile(dnnc.load(ROOT / "examples/tanh_scan.dnn"))
+    check(function, T=3, N=4)
+    assert [kernel.config.schedule for kernel in function.kernels] == ["contraction", "recurrence"]
+    before, loop = function.kernels[1].source.split("for step in")
+    assert (before.count("tl.load"), loop.count("tl.load"), loop.count("tl.dot")) == (2, 1, 1)
+
+
+def test_more_batch_tiles_than_fit_at_once(choose, monkeypatch):
+    monkeypatch.setattr("dnnc.runtime.executable.target_of", lambda _: dnnc.lowering.target.Target(multiprocessors=4))
+    choose(lambda legal: next((c for c in legal if c.lanes == (16,) and FORMS["shared"](c)), legal[0]))
+    function = scan_of(CELLS["tanh"][1])
+    check(function, randn(3, 70, H), randn(70, H), randn(H, H) / 5)
+    assert function.kernels[1].source.count("for step") == 2
 
 
 @pytest.mark.parametrize(("steps", "batch"), [(0, 3), (3, 0)])
 def test_empty(steps, batch):
-    function = tanh_scan()
-    tensors = inputs_for(function, T=steps, N=batch, H=16)
+    function = dnnc.compile(dnnc.load(ROOT / "examples/tanh_scan.dnn"))
+    tensors = inputs_for(function, T=steps, N=batch)
     ys, h = function(*tensors)
-    assert ys.shape == (steps, batch, 16)
+    assert ys.shape == (steps, batch, 64)
     assert torch.equal(h, tensors[1])
 
 
-def test_gates_reductions_and_outputs():
-    check(dnnc.compile(dnnc.parse(GATED)), N=5)
+def test_steps_lengths_and_several_results():
+    text = """
+    func @cell(%h: f32[N], %count: s32[N, 1]) {
+      %next = mul(%h, 2)  %more = add(%count, 1)  %negative = mul(%next, -1) : f16
+      return %next, %more, %negative
+    }
+    func @main(%h: f32[N], %count: s32[N, 1], %n: s32[N]) {
+      %ys, %last, %total = scan(@cell, state = [%h, %count], steps = 3, lengths = %n)
+      return %ys, %last, %total
+    }"""
+    h = tensor([1, 1, 1]).requires_grad_()
+    ys, last, total = dnnc.compile(dnnc.parse(text))(h, tensor([[0]] * 3, torch.int32), tensor([3, 1, 0], torch.int32))
+    assert_same(ys, [[-2, -2, 0], [-4, 0, 0], [-8, 0, 0]])
+    assert (last.tolist(), total.tolist()) == ([8, 2, 1], [[3], [1], [0]])
+    assert_same(torch.autograd.grad(last.sum(), h)[0], [8, 2, 1])
 
 
-def test_what_is_not_there_yet_is_refused():
-    function = tanh_scan()
-    with pytest.raises(dnnc.Error, match="must fit in one block"):
-        function(*inputs_for(function, T=2, N=2, H=512))
-    with pytest.raises(dnnc.Error, match="no gradient"):
-        function(*(x.requires_grad_() for x in inputs_for(function, T=2, N=2, H=16)))
-    cell = dnnc.compile(function.function.module["cell"])
-    with pytest.raises(dnnc.Error, match="only in a scan"):
-        cell(*inputs_for(cell, N=2, H=16))
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("%next = reduce(%h, kind = sum, axes = [0]) |> add(%x)", "rows of the batch apart"),
+        ("%t = transpose(%h, order = [1, 0]) %next = matmul(%h, %t) |> matmul(%x)", "a product in a cell"),
+        ("%next = add(%h, %x) : f16", "must first return the next state"),
+    ],
+)
+def test_what_a_cell_may_not_do(body, message):
+    with pytest.raises(dnnc.Error, match=message):
+        scan_of(body)(randn(2, 3, H), randn(3, H), randn(H, H))

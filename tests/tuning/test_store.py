@@ -40,7 +40,7 @@ def test_a_store_of_format_1_is_read():
             CREATE TABLE winners (computation, gpu, name, config, microseconds, PRIMARY KEY (computation, gpu));
             INSERT INTO winners VALUES ('4c8b451e1f02b202b042d574fc75f091ea9ec9ec2b6d8f6604497f21d12e621b',
                 'NVIDIA H100 80GB HBM3', 'f',
-                '{"lag": 0, "lanes": [8, 256], "pieces": 1, "schedule": "row", "unroll": [1], "warps": 8}', 2.5);
+                '{"lanes": [8, 256], "schedule": "row", "unroll": [1], "warps": 8}', 2.5);
             PRAGMA user_version = 1;
         """)
     assert store.find(region(), ranked_configs(region())) == Config("row", 8, (8, 256), (1,))

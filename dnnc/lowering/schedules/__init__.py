@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import column, pointwise, recurrence, reduction, row, staged, window
+from dnnc.lowering.schedules import column, contraction, pointwise, recurrence, reduction, row, staged, window
 from dnnc.lowering.schedules.config import Config
 
 __all__ = ["Config", "build", "ranked_configs"]
@@ -15,6 +15,7 @@ _BUILDERS = {
     "row": reduction.build,
     "staged": staged.build,
     "column": reduction.build,
+    "contraction": contraction.build,
     "recurrence": recurrence.build,
 }
 
@@ -23,6 +24,8 @@ def ranked_configs(region: Region) -> list[Config]:
     """Every legal config, the most promising first. The shape of the computation picks the schedule."""
     if region.recurrence:
         estimates = recurrence.configs(region)
+    elif region.matrix:
+        estimates = contraction.configs(region)
     elif region.group.spaces:
         estimates = (column if reduction.lanes_are_kept(region) else row).configs(region)
     else:

@@ -19,7 +19,7 @@ def configs(region: Region) -> Estimates:
         along_memory = min(max(config.lanes[0] // width, 1), config.threads)
         down_column = min(config.threads // along_memory, config.lanes[1])
         crosses_warps = down_column > 1 and along_memory * down_column > 32
-        return rows.estimate(config, max(down_column, 33 * crosses_warps) if rows.writes_rows else down_column)
+        return rows.estimate(config, down_column, crosses_warps and rows.writes_rows)
 
     for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (2, 4, 8, 16)):
         for count in rows.row_counts(lanes, unroll, warps, (4, 96)):

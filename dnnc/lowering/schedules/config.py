@@ -20,6 +20,9 @@ class Config:
     lag: int = 0
     """If not 0, a block finishes the piece that lies a row and this many pieces behind the one that it measures."""
 
+    stages: int = 0
+    """How many steps of a product's loop are in flight at once. 0 unrolls a recurrence's products instead."""
+
     @property
     def threads(self) -> int:
         return self.warps * 32
@@ -27,6 +30,7 @@ class Config:
     def __str__(self) -> str:
         parts = [self.schedule, "x".join(map(str, self.lanes)), f"warps={self.warps}"]
         parts += [f"unroll={','.join(map(str, self.unroll))}"] * any(n > 1 for n in self.unroll)
+        parts += [f"stages={self.stages}"] * (self.stages > 0)
         return " ".join(parts + [f"pieces={self.pieces}"] * (self.pieces > 1) + [f"lag={self.lag}"] * (self.lag > 0))
 
 

@@ -1,161 +1,290 @@
-"""The recurrence schedule, in its one-block form: a block keeps its batch rows' state and the weights on chip.
+"""The recurrence schedule: one persistent kernel, with the time loop inside and the states in registers.
 
-The weights do not depend on the step, so the builder loads them ahead of the time loop.
+`pieces` blocks share a tile of batch rows, and meet at a barrier to exchange values; one block alone need not. Where
+a block's slice of the weights fits on chip, the products are unrolled, and the builder loads the weights ahead of the
+time loop. Otherwise they stream from the L2 cache.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from dnnc.errors import Error
 from dnnc.ir import expr
+from dnnc.ir.dtypes import S64
 from dnnc.ir.expr import Shape, Size
-from dnnc.ir.graph import Dot, Node, Pick, Reduce, Scan, is_window, operand_index
+from dnnc.ir.graph import Dot, Map, Node, operand_index
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
 from dnnc.lowering.builder import Builder
 from dnnc.lowering.emitter import Emitter, Steps
-from dnnc.lowering.kernel import Axis, Kernel, Operand, Value, joint_axes
+from dnnc.lowering.kernel import Axes, Axis, Kernel, Literal, Operand, Value, in_order, joint_axes
+from dnnc.lowering.products import LEAST_TILE, flops_per_microsecond, is_plain, least_depth, multiply_add
 from dnnc.lowering.region import Region
-from dnnc.lowering.scalars import convert
-from dnnc.lowering.schedules.config import Config, Estimates
+from dnnc.lowering.schedules.cell import Cell, width_of
+from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
+from dnnc.lowering.schedules.cover import Cover
+from dnnc.lowering.schedules.walk import Walk
 from dnnc.lowering.target import Buffer, next_power_of_two
 
-_LEAST_TILE = 16
-"""Tensor cores take nothing smaller."""
-_MOST_WIDTH = 1024
+_MOST_TILE = 16384
+_MOST_RESIDENT_DEPTH = 256
+_MOST_PLAIN_DEPTH = 64
+_REDUCTION_TILE = 8192
+_BARRIER_US, _LOCAL_BARRIER_US = 1.2, 0.5
+_BLOCK_BYTES_PER_US = 5e4
+_DEPTH_TIER = 1
 
 
 def configs(region: Region) -> Estimates:
-    scan = _scan(region)
-    products = [node.operands[1] for node in scan.body.nodes() if isinstance(node, Dot)]
-    weight_bytes = sum(_tile(region, w.shape[0]) * _tile(region, w.shape[1]) * w.dtype.itemsize for w in products)
-    if weight_bytes > region.target.shared_bytes * 3 // 4:
-        raise Error(f"for now a cell's weights must fit in one block, and these take {weight_bytes >> 10} KiB")
-    for rank, warps in enumerate((4, 8) if weight_bytes < 1 << 16 else (8, 4)):
-        yield Config("recurrence", warps, (_LEAST_TILE,)), rank
+    cell, most = Cell(region), region.buckets.most
+    width = max(most(width_of(state)) for state in cell.states)
+    counts = dict.fromkeys(math.ceil(width / lanes) for lanes in powers_of_two(LEAST_TILE, max(width * 2, LEAST_TILE)))
+    found = False
+    for rows, pieces, warps, stages in itertools.product((16, 32, 64), counts, (4, 8), (0, 3)):
+        config = Config("recurrence", warps, (rows,), pieces=pieces, stages=stages)
+        if _is_legal(region, cell, config):
+            found = True
+            yield config, _estimate(region, cell, config)
+    if not found:
+        raise Error(f"a state of width {width} is too wide for this GPU's registers")
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
-    scan, builder = _scan(region), Builder(region.buckets)
-    inputs = dict(zip(scan.body.inputs, scan.operands, strict=True))
-    states = scan.body.inputs[scan.sequences : scan.sequences + scan.states]
-    returned = [output.node for output in scan.body.outputs]
-    if any(node.rank != 2 or node.shape[0] != states[0].shape[0] for node in returned):
-        raise Error("for now a cell's states and outputs must all be [batch, width]")
-    results = {w.node.which: region.buffers[w.node] for w in region.group.writes if isinstance(w.node, Pick)}
-    outputs = returned[scan.states :] or returned[:1]
-
-    blocks = expr.ceildiv(states[0].shape[0], config.lanes[0])
-    first = builder.block_id(blocks) * config.lanes[0]
-    row = builder.variable("row", first + builder.lanes(builder.axis(config.lanes[0])), states[0].shape[0])
-    cell = _Cell(region, builder, {x: region.buffers[operand] for x, operand in inputs.items()}, row)
-    initial = [cell.value(Element(state, cell.whole(state)), {}) for state in states]
-    carried = [Value(state.name, state.dtype, cell.axes(cell.whole(state))) for state in states]
-
-    with builder.loop(scan.steps, initial, carried) as (step, loop):
-        time = scan.steps - 1 - step if scan.reverse else step
-        cell.begin_step(
-            dict.fromkeys(scan.body.inputs[: scan.sequences], time), dict(zip(states, loop.carried, strict=True))
-        )
-        loop.following = tuple(cell.value(Element(node, cell.whole(node)), {}) for node in returned[: scan.states])
-        for which, node in enumerate(outputs):
-            if which in results and not node.is_empty and scan.steps != 0:
-                value = cell.value(Element(node, cell.whole(node)), {})
-                builder.store(builder.address(results[which], (time, *cell.whole(node))), value)
-    for which, (state, final) in enumerate(zip(states, builder.results(loop), strict=True), len(outputs)):
-        if which in results:
-            builder.store(builder.address(results[which], cell.whole(state)), final)
-    return [builder.finish(f"{region.name}_recurrence", blocks, config.warps)]
+    cell, builder = Cell(region), Builder(region.buckets)
+    tiles, teams = expr.ceildiv(cell.batch, config.lanes[0]), _teams(region, cell, config)
+    team, piece = expr.unflatten(builder.block_id(teams * config.pieces), (teams, config.pieces))
+    block = _Block(region, config, cell, builder, team, teams, piece)
+    if teams == tiles:
+        block.run(team, 0)
+    else:
+        with builder.loop(expr.ceildiv(tiles, teams), stages=1) as (turn, _):
+            block.run(turn * teams + team, turn)
+    kernel = builder.finish(f"{region.name}_recurrence", teams * config.pieces, config.warps)
+    return [replace(kernel, is_cooperative=_must_meet(cell, config))]
 
 
-class _Cell(Emitter):
-    """Emits a cell's body. Its products and reductions each take a whole axis in one tile."""
+class _Block(Emitter):
+    def __init__(
+        self, region: Region, config: Config, cell: Cell, builder: Builder, team: Size, teams: Size, piece: Size
+    ) -> None:
+        given = dict(zip(cell.scan.body.inputs, cell.scan.operands, strict=True))
+        super().__init__(builder, {x: region.buffers[y] for x, y in given.items() if y in region.buffers})
+        self.constants: dict[Node, Node] = {x: y for x, y in given.items() if y not in region.buffers}
+        self.region, self.config, self.cell, self.team, self.piece = region, config, cell, team, piece
+        self.counters = replace(Buffer.dense("arrivals", S64, (teams,)), zeroed=True)
+        # The fast instructions take at least 64 rows, so a wide, flat tile is computed transposed.
+        is_transposed = config.lanes[0] < 64 <= _lanes(region, cell, config, width_of(cell.states[0]))
+        self.row_axis, self.column_tier = builder.tile_axis(config.lanes[0], 2 * is_transposed), 2 * (not is_transposed)
+        self.columns: dict[Size, Size] = {1: 0}
+        self.depth_axes: dict[int, Axis] = {}
+        self.row: Size = 0
+        self.time: Size = 0
+        self.parity: Size = 0
+        self.carried: dict[Node, Value] = {}
+        self.shared: dict[Node, Buffer] = {}
 
-    def __init__(self, region: Region, builder: Builder, buffers: Mapping[Node, Buffer], row: Size) -> None:
-        super().__init__(builder, buffers)
-        self.region, self.row = region, row
-        self.times: Mapping[Node, Size] = {}
-        self.states: Mapping[Node, Value] = {}
-        self.columns: dict[Size, list[Size]] = {}
+    def run(self, tile: Size, turn: Size) -> None:
+        builder, cell, scan = self.builder, self.cell, self.cell.scan
+        self.row = builder.variable("row", tile * self.config.lanes[0] + builder.lanes(self.row_axis), cell.batch)
+        initial = [self.own(state) for state in cell.states]
+        carried = [Value(state.name, state.dtype, self.axes(*self.place(state))) for state in cell.states]
+        rounds = cell.rounds(_is_alone(self.config))
+        with builder.loop(scan.steps, initial, carried, stages=1) as (step, loop):
+            self.time, self.parity = scan.steps - 1 - step if scan.reverse else step, step % 2
+            self.carried = dict(zip(cell.states, loop.carried, strict=True))
+            self.prefetch()
+            for number, nodes in enumerate(rounds, 1):
+                self.exchange(nodes, (turn * scan.steps + step) * len(rounds) + number)
+            loop.following = tuple(map(self.own, cell.following))
+            for node, buffer in cell.outputs:
+                self.store(node, self.own(node), buffer, self.time)
+        for state, value, final in zip(cell.states, builder.results(loop), cell.finals, strict=True):
+            if final is not None:
+                self.store(state, value, final)
 
-    def begin_step(self, times: Mapping[Node, Size], states: Mapping[Node, Value]) -> None:
-        self.times, self.states = times, states
+    def prefetch(self) -> None:
+        """This step's inputs do not depend on the other blocks, so they load while it waits for them."""
+        cell = self.cell
+        for node in (node for node in cell.nodes if node in cell.recurrent and isinstance(node, Map)):
+            for operand in node.operands:
+                if operand not in cell.recurrent and operand.shape == node.shape and cell.is_computed_in_place(node):
+                    self.own(operand)
 
-    def column(self, extent: Size, taken: Shape = ()) -> Size:
-        """A variable over all of `extent`, other than those that `taken` uses."""
-        known = self.columns.setdefault(extent, [])
-        for column in known:
-            if expr.indices(column).isdisjoint(expr.indices(*taken)):
-                return column
-        lanes = self.builder.lanes(self.builder.axis(_tile(self.region, extent)))
-        known.append(self.builder.variable("col", lanes, extent))
-        return known[-1]
+    def exchange(self, nodes: Sequence[Node], count: Size) -> None:
+        """There are two buffers, so that a block that is a step ahead overwrites nothing that another still reads."""
+        buffers = {node: Buffer.dense(node.name or "shared", node.dtype, (2, *node.shape)) for node in nodes}
+        for node, value in [(node, self.own(node)) for node in nodes]:
+            self.store(node, value, buffers[node], self.parity)
+        counter = self.builder.address(self.counters, (self.team,)) if self.config.pieces > 1 else None
+        self.builder.meet(counter, count * self.config.pieces)
+        self.shared |= buffers
 
-    def whole(self, node: Node) -> Shape:
-        return self.row, self.column(node.shape[1])
+    def place(self, node: Node) -> Shape:
+        """The index of this block's own part of a value."""
+        builder, width = self.builder, width_of(node)
+        if not node.rank or node.shape[0] != self.cell.batch:
+            raise Error("a cell must keep the rows of the batch apart, in the first dim of each value")
+        if width not in self.columns:
+            lanes = _lanes(self.region, self.cell, self.config, width)
+            axis = builder.tile_axis(lanes, self.column_tier)
+            self.columns[width] = builder.variable("col", self.piece * lanes + builder.lanes(axis), width)
+        return self.row, *expr.unflatten(self.columns[width], node.shape[1:])
 
-    def axes(self, index: Shape) -> tuple[Axis, ...]:
+    def own(self, node: Node) -> Operand:
+        return self.value(Element(node, self.place(node)), {})
+
+    def axes(self, *index: Size) -> Axes:
         return joint_axes(map(self.builder.index, index))
 
+    def store(self, node: Node, value: Operand, buffer: Buffer, *leading: Size) -> None:
+        """Every block of a team has all of a value of width 1, and the first stores it."""
+        place = self.place(node)
+        once = expr.open_conditions([-self.piece] * (width_of(node) == 1))
+        self.builder.store(
+            self.builder.address(buffer, (*leading, *place), self.builder.validity(*place) + once), value
+        )
+
     def _steps(self, element: Element, here: Shape) -> Steps:
-        node = element.node
-        if node in self.times:
-            return (self.builder.load(self.builder.address(self.buffers[node], (self.times[node], *here))),)
-        if node in self.states:
-            return (self._state(node, here),)
+        builder, node = self.builder, element.node
+        if node in self.constants and node not in self.carried:
+            return (yield Element(self.constants[node], ()))
+        if node in self.cell.sequences:
+            return (builder.load(builder.address(self.buffers[node], (self.time, *here))),)
+        if node in self.carried or node in self.shared:
+            place = self.place(node)
+            if here[0] != self.row and self.cell.batch != 1:
+                raise Error("a cell must keep the rows of the batch apart, in the first dim of each value")
+            if expr.flatten(here[1:], node.shape[1:]) != expr.flatten(place[1:], node.shape[1:]):
+                return (builder.load(builder.address(self.shared[node], (self.parity, self.row, *here[1:]))),)
+            if node in self.carried:
+                return (self.carried[node],)
         return (yield from super()._steps(element, here))
 
-    def _state(self, node: Node, here: Shape) -> Operand:
-        builder, value = self.builder, self.states[node]
-        row, column = (
-            own if extent == 1 else i for i, own, extent in zip(here, self.whole(node), node.shape, strict=True)
-        )
-        if row != self.row or column not in self.columns[node.shape[1]]:
-            raise Error("for now a cell must read its state whole, and keep the rows of the batch apart")
-        renamed = (*self.axes((row,)), *self.axes((column,)))
-        if node.shape[1] != 1:
-            return builder.relabel(value, renamed)
-        alone = convert(builder, self._zero_padded(value, column), node.dtype.arithmetic)
-        return convert(builder, builder.collapse("add", alone, renamed[1], node.name), node.dtype)
-
     def _contraction(self, element: Element, here: Shape) -> Steps:
-        builder, node = self.builder, element.node
-        if isinstance(node, Dot):
-            return (yield from self._product(node, here))
-        if not isinstance(node, Reduce):
-            raise Error("for now a cell may not hold another scan")
-        if is_window(node):
-            return (yield from super()._contraction(element, here))
-        inner = self.column(expr.product(node.extents), here)
-        index = operand_index(node, node.operands[0], here, expr.unflatten(inner, node.extents))
-        (x,) = yield Element(node.operands[0], index)
-        partial = monoids.Partial(monoids.lift(builder, node, x, inner), builder.valid(inner), self.axes((inner,))[0])
-        return monoids.combine(builder, node, [partial])
+        yield from ()
+        return (self._product(element.node, here),) if isinstance(element.node, Dot) else self._reduction(element, here)
 
-    def _product(self, node: Dot, here: Shape) -> Steps:
-        axes = self.axes((self.row if node.shape[0] == 1 else here[0], here[1]))
-        if len(axes) != 2:
-            raise Error("for now a product in a cell must give [batch, width], with a width above 1")
-        inner = self.column(node.operands[0].shape[1], here)
-        (left,) = yield Element(node.operands[0], (here[0], inner))
-        (right,) = yield Element(node.operands[1], (inner, here[1]))
-        left, right = self._zero_padded(left, inner), self._zero_padded(right, inner)
-        return (self.builder.contract(left, right, axes, self.axes((inner,))[0], node.precision),)
+    def _reduction(self, element: Element, here: Shape) -> monoids.State:
+        builder, node, axes = self.builder, element.reduce, self.axes(self.row, *here)
+        count = expr.product(node.extents)
+        room = max(_REDUCTION_TILE // math.prod(axis.size for axis in axes), 1)
+        cover = Cover(min(next_power_of_two(builder.buckets.most(count)), room), count)
 
-    def _zero_padded(self, x: Operand, column: Size) -> Operand:
-        builder = self.builder
-        if (mask := builder.valid(column)) is None:
-            return x
-        return convert(builder, builder.select(mask, convert(builder, x, x.dtype.arithmetic), 0), x.dtype)
+        def state_at(_: Element, position: Size) -> monoids.State:
+            index = operand_index(node, node.operands[0], here, expr.unflatten(position, node.extents))
+            return monoids.lift(builder, node, self.value(Element(node.operands[0], index), {}), position)
+
+        return Walk(builder, cover, builder.axis(cover.lanes, tier=3)).accumulate([element], axes, state_at)[element]
+
+    def _product(self, node: Dot, here: Shape) -> Operand:
+        builder, (left, right) = self.builder, node.operands
+        # A result of one column is computed in every lane of a tile.
+        (columns, *others) = self.axes(here[1]) or (builder.tile_axis(LEAST_TILE, self.column_tier),)
+        if others or columns == self.row_axis:
+            raise Error("a cell must keep the rows of the batch apart, in the first dim of each value")
+        axes, depth = in_order((self.row_axis, columns)), left.shape[1]
+
+        def add(total: Operand, start: Size, lanes: int, tile: Operand | None = None) -> Operand:
+            axis = self.depth_axes.setdefault(lanes, builder.tile_axis(lanes, _DEPTH_TIER))
+            position = builder.variable("k", start + builder.lanes(axis), depth)
+            k = 0 if depth == 1 else position
+            if isinstance(tile, Value):
+                factor = builder.relabel(tile, tuple(own if own == self.row_axis else axis for own in tile.axes))
+            else:
+                factor = self.value(Element(left, (here[0], k)), {})
+            factors = factor, self.value(Element(right, (k, here[1])), {})
+            return multiply_add(builder, node, factors, total, position, (self.row_axis, axis, columns))
+
+        total: Operand = Literal.of(0, node.dtype)
+        if _is_alone(self.config) and left in self.cell.only_multiplied:
+            total = add(total, 0, _lanes(self.region, self.cell, self.config, depth), self.own(left))
+        elif self.config.stages == 0:
+            for start, lanes in _chunks(builder.buckets.most(depth), least_depth(node)):
+                total = add(total, start, lanes)
+        else:
+            lanes = _streamed_depth(node)
+            carried = [Value("total", node.dtype, axes)]
+            with builder.loop(expr.ceildiv(depth, lanes), [total], carried, self.config.stages) as (step, loop):
+                loop.following = (add(loop.carried[0], step * lanes, lanes),)
+            (total,) = builder.results(loop)
+        return total if self.axes(here[1]) else builder.collapse("max", total, columns, "product")
 
 
-def _scan(region: Region) -> Scan:
-    assert region.recurrence is not None
-    return region.recurrence
+def _chunks(depth: int, least: int) -> Iterator[tuple[int, int]]:
+    """Tiles are powers of two: 392 is covered by 256, 128 and 16."""
+    start = 0
+    while start < depth:
+        lanes = max(min(1 << (depth - start).bit_length() - 1, _MOST_RESIDENT_DEPTH), least)
+        yield start, lanes
+        start += lanes
 
 
-def _tile(region: Region, extent: Size) -> int:
-    if (width := region.buckets.most(extent)) > _MOST_WIDTH:
-        raise Error(f"for now a cell's widths must fit in one block, and {width} is above {_MOST_WIDTH}")
-    return max(next_power_of_two(width), _LEAST_TILE)
+def _streamed_depth(node: Dot) -> int:
+    return max(128 // node.operands[0].dtype.itemsize, LEAST_TILE)
+
+
+def _is_alone(config: Config) -> bool:
+    return config.pieces == 1 and config.stages == 0
+
+
+def _must_meet(cell: Cell, config: Config) -> bool:
+    return config.pieces > 1 and bool(cell.rounds(False))
+
+
+def _lanes(region: Region, cell: Cell, config: Config, width: Size) -> int:
+    least = max(map(least_depth, cell.products), default=2)
+    return max(next_power_of_two(math.ceil(region.buckets.most(width) / config.pieces)), least)
+
+
+def _teams(region: Region, cell: Cell, config: Config) -> Size:
+    """Blocks that wait for each other must all be running, so there are no more than multiprocessors."""
+    tiles, room = expr.ceildiv(cell.batch, config.lanes[0]), region.target.multiprocessors // config.pieces
+    return tiles if not _must_meet(cell, config) or region.buckets.most(tiles) <= room else room
+
+
+def _weight_bytes(region: Region, cell: Cell, config: Config, node: Dot, depth: int) -> int:
+    return depth * _lanes(region, cell, config, node.shape[1]) * node.operands[0].dtype.itemsize
+
+
+def _is_legal(region: Region, cell: Cell, config: Config) -> bool:
+    most, rows = region.buckets.most, config.lanes[0]
+    widths = [width_of(node) for node in (*cell.states, *cell.products) if node.rank]
+    tile = rows * max(_lanes(region, cell, config, width) for width in widths)
+    if tile > _MOST_TILE or (_must_meet(cell, config) and config.pieces > region.target.multiprocessors):
+        return False
+    if config.stages:
+        steps = (
+            _weight_bytes(region, cell, config, node, _streamed_depth(node)) + rows * 128 for node in cell.products
+        )
+        return 0 < max(steps, default=0) * (config.stages + 1) <= region.target.shared_bytes
+    depths = {node: most(node.operands[0].shape[1]) for node in cell.products}
+    depths = {node: next_power_of_two(n) if config.pieces == 1 else n + LEAST_TILE for node, n in depths.items()}
+    weights = sum(_weight_bytes(region, cell, config, node, depth) for node, depth in depths.items())
+    lefts = {node.operands[0]: rows * depth * node.operands[0].dtype.itemsize for node, depth in depths.items()}
+    is_unrollable = all(depth <= _MOST_PLAIN_DEPTH or not is_plain(node) for node, depth in depths.items())
+    return is_unrollable and weights + sum(lefts.values()) + tile * 4 <= region.target.shared_bytes * 0.9
+
+
+def _estimate(region: Region, cell: Cell, config: Config) -> float:
+    """Microseconds a step."""
+    most, rows = region.buckets.most, config.lanes[0]
+    time = len(cell.rounds(_is_alone(config))) * (_BARRIER_US if config.pieces > 1 else _LOCAL_BARRIER_US)
+    for node in cell.products:
+        depth, lanes = most(node.operands[0].shape[1]), _lanes(region, cell, config, node.shape[1])
+        busy_warps = min(rows * lanes / 256, 4) / 4
+        time += 2 * rows * depth * lanes / flops_per_microsecond(node) / busy_warps * 2
+        if config.stages:
+            time += 0.5 + (_weight_bytes(region, cell, config, node, depth) + rows * depth * 2) / _BLOCK_BYTES_PER_US
+    time += (
+        sum(rows * most(width_of(x)) * x.dtype.itemsize for xs in cell.rounds(False) for x in xs)
+        / _BLOCK_BYTES_PER_US
+        * (config.pieces > 1)
+    )
+    per_thread = rows * _lanes(region, cell, config, width_of(cell.states[0])) / config.threads
+    time += 0.2 + len(cell.recurrent) * (max(per_thread, 1) + config.warps / 16) * 0.004
+    blocks = math.ceil(most(cell.batch) / rows) * config.pieces
+    return time * math.ceil(blocks / (region.target.multiprocessors // config.pieces * config.pieces or blocks))

@@ -66,7 +66,9 @@ class Rows:
     def fits_scratch(self, pieces: int) -> bool:
         return self.count * pieces * self.states * 4 <= max(self.bytes * _SCRATCH_SHARE, _FREE_SCRATCH)
 
-    def estimate(self, config: Config, threads_along_row: float, overhead: float = 0) -> tuple[Config, float]:
+    def estimate(
+        self, config: Config, threads_along_row: float, crosses_warps: bool, overhead: float = 0
+    ) -> tuple[Config, float]:
         region, (rows, lanes), (unroll,) = self.region, config.lanes, config.unroll
         tiles, all_steps = self.tiles(config)
         pieces = all_steps if config.lag else config.pieces
@@ -75,7 +77,7 @@ class Rows:
             steps * pieces * lanes * unroll / self.length * (tiles * rows / self.count if self.is_count_fixed else 1)
         )
         sweeps = len(self.stages) + self.writes_rows
-        overhead += self._instructions(config, threads_along_row, steps)
+        overhead += self._instructions(config, threads_along_row, crosses_warps, steps)
         overhead += self._idleness(tiles * pieces, elements) * (steps > 1)
         if pieces > 1:
             overhead += 8 * self.count * pieces * self.states * 4 / self.bytes
@@ -94,11 +96,11 @@ class Rows:
         )
         return config, cost.estimate(region, config, footprint)
 
-    def _instructions(self, config: Config, threads_along_row: float, steps: int) -> float:
+    def _instructions(self, config: Config, threads_along_row: float, crosses_warps: bool, steps: int) -> float:
         (rows, lanes), (unroll,) = config.lanes, config.unroll
         per_thread, threads = rows * lanes * unroll / config.threads, max(threads_along_row, 1)
         # Each fold across threads costs shuffles, and across warps a barrier, once for all the steps.
-        folds = self.states * (math.log2(threads) + 6 * (threads > 32)) * max(rows * threads / config.threads, 1)
+        folds = self.states * (math.log2(threads) + 6 * crosses_warps) * max(rows * threads / config.threads, 1)
         divisions = not reduction.shows_contiguity(self.region, config)
         slow_to_compile = max(per_thread * self.region.ops / 4096 - 1, 0)
         return 0.08 * folds / (per_thread * steps) + 0.001 * unroll + 0.8 * divisions + slow_to_compile

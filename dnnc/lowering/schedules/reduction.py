@@ -9,7 +9,7 @@ one kernel measures a piece and then finishes an earlier one, which is still in 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dnnc.ir import expr
@@ -19,7 +19,7 @@ from dnnc.ir.graph import Node
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
 from dnnc.lowering.emitter import Point, locate
-from dnnc.lowering.kernel import Kernel, Operand, joint_axes
+from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.region import Band, Region
 from dnnc.lowering.schedules.config import Config
@@ -140,7 +140,7 @@ def _lagged(region: Region, config: Config) -> Kernel:
     axis = builder.axis(max(next_power_of_two(region.buckets.most(pieces)), config.threads))
     peer = builder.variable("peer", builder.lanes(axis), pieces)
     address = builder.address(scratch, (late // pieces * pieces + peer, 0), builder.validity(late))
-    for element, state in _states(stage, builder.receive(address, width)):
+    for element, state in monoids.deal(stage, builder.receive(address, width)):
         partial = Partial(state, builder.valid(peer), axis)
         emitter.reduced[element] = monoids.combine(builder, element.reduce, [partial])
     builder.eviction = "evict_first"
@@ -166,7 +166,7 @@ class _Block:
         self.tiles = self.row_cover.tiles
         # The axis that memory runs along comes last, unless Triton cannot see that and would guess the first.
         is_swapped = GUESSES_FIRST_AXIS and not shows_contiguity(region, config)
-        self.row_axis = builder.axis(config.lanes[0], last=(config.schedule == "column") != is_swapped)
+        self.row_axis = builder.axis(config.lanes[0], tier=(config.schedule == "column") != is_swapped)
         self.axes = {band: builder.axis(cover.lanes) for band, cover in self.covers.items()}
         self.edge_axis = builder.axis(Walk.edge_lanes(region))
 
@@ -187,7 +187,7 @@ class _Block:
                 )
 
             if elements:
-                states |= self._accumulate(elements, self._walk(rows, band), rows, lift)
+                states |= self._walk(rows, band).accumulate(elements, self.builder.index(rows.index).axes, lift)
         return states
 
     def merge(self, element: Element, partials: Sequence[Buffer], rows: _Rows) -> State:
@@ -197,7 +197,9 @@ class _Block:
         def load(_: Element, piece: Size) -> State:
             return tuple(builder.load(builder.address(buffer, (rows.index, piece))) for buffer in partials)
 
-        return self._accumulate([element], Walk(builder, cover, builder.axis(cover.lanes)), rows, load)[element]
+        return Walk(builder, cover, builder.axis(cover.lanes)).accumulate(
+            [element], builder.index(rows.index).axes, load
+        )[element]
 
     def prefetch(self, rows: _Rows) -> None:
         """Starts the loads of a piece, so that they are in flight during whatever comes before their use."""
@@ -229,28 +231,6 @@ class _Block:
         once_a_row = region.writes((), [region.point_at(region.kept, rows.index)])
         self.emitter.write(once_a_row, (*conditions, *expr.open_conditions([-rows.piece])))
 
-    def _accumulate(
-        self, elements: Sequence[Element], walk: Walk, rows: _Rows, state_at: Callable[[Element, Size], State]
-    ) -> dict[Element, State]:
-        builder = self.builder
-
-        def partials(element: Element, chunks: Sequence[Chunk]) -> list[Partial]:
-            return [Partial(state_at(element, at), builder.valid(at), axis) for at, axis in chunks]
-
-        if walk.is_resident:
-            gathered = {element: partials(element, walk.chunks(0)) for element in elements}
-        else:
-            axes = joint_axes(builder.index(at) for at in (rows.index, builder.lanes(walk.axis)))
-            initial = [part for element in elements for part in monoids.empty_state(element.reduce)]
-            carried = [value for element in elements for value in monoids.accumulators(element.reduce, axes)]
-            with builder.loop(walk.steps, initial, carried) as (step, loop):
-                for element, running in _states(elements, loop.carried):
-                    # Each lane keeps its own state until the loop ends.
-                    fresh = [replace(partial, axis=None) for partial in partials(element, walk.chunks(step))]
-                    loop.following += monoids.combine(builder, element.reduce, [Partial(running), *fresh])
-            gathered = {e: [Partial(state, None, walk.axis)] for e, state in _states(elements, builder.results(loop))}
-        return {e: monoids.combine(builder, e.reduce, gathered[e] + partials(e, walk.edges())) for e in elements}
-
     def _walk(self, rows: _Rows, band: Band) -> Walk:
         start = ragged_start(self.region, band) if self.config.lanes[0] == 1 and self.axes[band] else None
         if start is not None:
@@ -262,10 +242,3 @@ class _Block:
 
     def _point(self, rows: _Rows, band: Band, position: Size) -> Point:
         return {**self.region.point_at(self.region.kept, rows.index), **self.region.point_at(band, position)}
-
-
-def _states(elements: Sequence[Element], parts: Sequence[Operand]) -> Iterator[tuple[Element, State]]:
-    """Deals out a flat list of parts."""
-    remaining = iter(parts)
-    for element in elements:
-        yield element, tuple(next(remaining) for _ in range(state_size([element])))

@@ -33,7 +33,7 @@ def configs(region: Region) -> Estimates:
         if config.unroll[0] > 1:
             scatter = rows.length * itemsize / 400 if config.lanes[1] == 1 else 8 / stretch
             overhead += scatter * (1 + 4 * rows.writes_rows)
-        return rows.estimate(config, threads, overhead + 0.1 * (vector * itemsize < 4))
+        return rows.estimate(config, threads, threads > 32, overhead + 0.1 * (vector * itemsize < 4))
 
     for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (1, 2, 4, 8, 16)):
         for count in rows.row_counts(lanes, unroll, warps, (4, 64)):
@@ -45,7 +45,12 @@ def configs(region: Region) -> Estimates:
             for count in rows.row_counts(lanes, 1, warps, (8, 32)):
                 if count >= VECTOR_BYTES // itemsize // width:
                     config = Config("staged", warps, (count, lanes), (1,))
-                    yield rows.estimate(config, max(config.threads / count, 1), _staging_overhead(rows, config))
+                    yield rows.estimate(
+                        config,
+                        max(config.threads / count, 1),
+                        config.threads > 32 * count,
+                        _staging_overhead(rows, config),
+                    )
 
     tiles = powers_of_two(
         min(256, next_power_of_two(region.most(rows.band[-1:]))), min(8192, next_power_of_two(rows.length))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Size
-from dnnc.ir.graph import Node
+from dnnc.ir.graph import dependents
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
 from dnnc.lowering.emitter import Emitter, Steps
@@ -74,10 +74,7 @@ class _Flat(Emitter):
     def __init__(self, region: Region, by_row: Emitter, spread: Callable[[Element], Operand]) -> None:
         super().__init__(by_row.builder, by_row.buffers)
         self.kept, self.spread = set(region.group.kept), spread
-        self.derived: set[Node] = {element.node for element in region.group.reductions}
-        for node in region.group.nodes():
-            if not self.derived.isdisjoint(node.operands):
-                self.derived.add(node)
+        self.derived = dependents(region.group.nodes(), (element.node for element in region.group.reductions))
 
     def _steps(self, element: Element, here: expr.Shape) -> Steps:
         if element.node in self.derived and expr.indices(*element.at) <= self.kept:

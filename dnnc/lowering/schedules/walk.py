@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Size
+from dnnc.ir.groups import Element
+from dnnc.lowering import monoids
 from dnnc.lowering.builder import Builder
-from dnnc.lowering.kernel import Axis
+from dnnc.lowering.kernel import Axes, Axis, in_order
+from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.region import Band, Region
 from dnnc.lowering.schedules.cover import Cover
 from dnnc.lowering.target import VECTOR_BYTES
@@ -80,6 +84,31 @@ class Walk:
         return [
             (self._position(at, expr.open_conditions([at, self.cover.length - 1 - at, -self.piece])), self.ragged[1])
         ]
+
+    def accumulate(
+        self, elements: Sequence[Element], rows: Axes, state_at: Callable[[Element, Size], State]
+    ) -> dict[Element, State]:
+        """The states of reductions over the whole walk, for a tile of rows."""
+        builder = self.builder
+
+        def partials(element: Element, chunks: Sequence[Chunk]) -> list[Partial]:
+            return [Partial(state_at(element, at), builder.valid(at), axis) for at, axis in chunks]
+
+        if self.is_resident:
+            gathered = {element: partials(element, self.chunks(0)) for element in elements}
+        else:
+            axes = in_order({*rows, self.axis} if self.axis else rows)
+            initial = [part for element in elements for part in monoids.empty_state(element.reduce)]
+            carried = [value for element in elements for value in monoids.accumulators(element.reduce, axes)]
+            with builder.loop(self.steps, initial, carried) as (step, loop):
+                for element, running in monoids.deal(elements, loop.carried):
+                    # Each lane keeps its own state until the loop ends.
+                    fresh = [replace(partial, axis=None) for partial in partials(element, self.chunks(step))]
+                    loop.following += monoids.combine(builder, element.reduce, [Partial(running), *fresh])
+            gathered = {
+                e: [Partial(state, None, self.axis)] for e, state in monoids.deal(elements, builder.results(loop))
+            }
+        return {e: monoids.combine(builder, e.reduce, gathered[e] + partials(e, self.edges())) for e in elements}
 
     def _vectors(self) -> tuple[Size, Size, Size, int]:
         """The row's start, where its whole vectors begin and end, and their width."""

@@ -1,0 +1,67 @@
+"""Turns what a cell computes for one step into the same for all steps at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from dnnc.errors import Error
+from dnnc.ir.expr import Size
+from dnnc.ir.graph import Dot, Map, Node, Pick, Reduce, View, at, topological
+from dnnc.ir.products import dot
+from dnnc.ir.reductions import reduce
+from dnnc.ir.views import expand, own_index, permute, reshape
+
+
+class Stacker:
+    """`stacked` gives some nodes' values at every step, along a new first dim."""
+
+    def __init__(self, stacked: Iterable[tuple[Node, Node]], steps: Size) -> None:
+        self._stacked, self._steps = dict(stacked), steps
+
+    def stack(self, root: Node) -> Node:
+        for node in topological([root], self._stacked):
+            if node not in self._stacked and any(operand in self._stacked for operand in node.operands):
+                self._stacked[node] = self._stack(node)
+        return self._stacked.get(root) or expand(root, (self._steps, *root.shape))
+
+    def total(self, node: Node) -> Node:
+        """The sum over the steps. A sum of products is one product, over a depth of steps times batch."""
+        match node:
+            case Map(op="add", operands=(a, b)) if a.shape == b.shape:
+                return self.total(a) + self.total(b)
+            case View(operands=(source,), fill=0):
+                return replace(node, operands=(self.total(source),))
+            case Dot(operands=(a, b), rank=2):
+                depth = self._steps * a.shape[1]
+                left = reshape(permute(self.stack(a), (1, 0, 2)), (a.shape[0], depth))
+                return replace(node, operands=(left, reshape(self.stack(b), (depth, b.shape[1]))))
+            case Pick(operands=(Reduce(monoid="add", operands=(source,), axes=axes),)):
+                return reshape(reduce("add", self.stack(source), [0, *(axis + 1 for axis in axes)]), node.shape)
+        return reshape(reduce("add", self.stack(node), [0]), node.shape)
+
+    def _stack(self, node: Node) -> Node:
+        shape, steps = (self._steps, *node.shape), self._steps
+        operands = tuple(self._stacked.get(operand, operand) for operand in node.operands)
+        match node:
+            case Dot(operands=(a, b), rank=2) if b not in self._stacked:
+                rows = reshape(operands[0], (steps * a.shape[0], a.shape[1]))
+                return reshape(dot(rows, b, node.precision, node.is_gradient), shape)
+            case Map() | Dot():
+                return replace(node, shape=shape, operands=self._aligned(node.operands, node.rank))
+            case View():
+                step, *index = own_index(shape)
+                moved, guards = (at(part, node, tuple(index)) for part in (node.index, node.guards))
+                return replace(node, shape=shape, operands=operands, index=(step, *moved), guards=guards)
+            case Reduce():
+                return replace(node, shape=shape, operands=operands, axes=tuple(axis + 1 for axis in node.axes))
+            case Pick(operands=(Reduce(),)):
+                return replace(node, shape=shape, operands=operands)
+        raise Error("a cell may not hold another scan")
+
+    def _aligned(self, operands: Sequence[Node], rank: int) -> tuple[Node, ...]:
+        """So that the steps line up when they broadcast."""
+        return tuple(
+            reshape(self._stacked[x], (self._steps, *[1] * (rank - x.rank), *x.shape)) if x in self._stacked else x
+            for x in operands
+        )

@@ -1,0 +1,50 @@
+"""One step of a matrix product, for every schedule that has one."""
+
+from __future__ import annotations
+
+from dnnc.ir.expr import Size
+from dnnc.ir.graph import Dot
+from dnnc.lowering.builder import Builder
+from dnnc.lowering.kernel import Axis, Operand
+from dnnc.lowering.scalars import convert
+
+LEAST_TILE = 16
+"""Tensor cores take nothing smaller."""
+
+
+_FLOPS_PER_US = {1: 11e6, 2: 5.5e6, 4: 2e6}
+_PLAIN_FLOPS_PER_US = 3e5
+
+
+def is_plain(node: Dot) -> bool:
+    """Whether it is too precise for the fast tensor cores."""
+    return node.operands[0].dtype.bits >= 32 and node.precision == "full"
+
+
+def flops_per_microsecond(node: Dot) -> float:
+    """Of one multiprocessor."""
+    return _PLAIN_FLOPS_PER_US if is_plain(node) else _FLOPS_PER_US[node.operands[0].dtype.itemsize]
+
+
+def least_depth(node: Dot) -> int:
+    return LEAST_TILE * (2 if node.operands[0].dtype.itemsize == 1 else 1)
+
+
+def multiply_add(
+    builder: Builder,
+    node: Dot,
+    factors: tuple[Operand, Operand],
+    total: Operand,
+    depth: Size,
+    axes: tuple[Axis, Axis, Axis],
+) -> Operand:
+    """Adds to `total` the product of two tiles. `axes` are the rows, the depth and the columns."""
+    left, right = (_prepared(builder, node, factor, depth) for factor in factors)
+    return builder.contract(left, right, total, axes, node.precision)
+
+
+def _prepared(builder: Builder, node: Dot, x: Operand, depth: Size) -> Operand:
+    """Lanes past the end of the depth are 0 in both factors, since 0 times junk may be NaN."""
+    if (mask := builder.valid(depth)) is not None and not builder.load_as_zero(x, builder.validity(depth)):
+        x = convert(builder, builder.select(mask, convert(builder, x, x.dtype.arithmetic), 0), x.dtype)
+    return builder.apply("to_tf32", x, name="rounded") if node.precision == "tf32" else x
