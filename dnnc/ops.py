@@ -4,19 +4,19 @@ Besides the primitive's own arguments, each takes the result's `dtype`, `layout`
 On real tensors it runs at once. Inside `dnnc.jit` it joins the graph.
 """
 
-from collections.abc import Callable as _Callable
-from typing import Any as _Any
+from collections.abc import Callable
+from typing import Any
 
-from dnnc import errors as _errors
-from dnnc.api.eager import OPS as _OPS
+from dnnc.api.eager import OPS
+from dnnc.errors import Error, unknown
 
-__all__ = list(_OPS)
-globals().update(_OPS)
+__all__ = list(OPS)
+globals().update(OPS)
 
 
-class _UnknownOp(_errors.Error, AttributeError):
+class _UnknownOp(Error, AttributeError):
     pass
 
 
-def __getattr__(name: str) -> _Callable[..., _Any]:
-    raise _UnknownOp(_errors.unknown("op", name, __all__).message)
+def __getattr__(name: str) -> Callable[..., Any]:
+    raise _UnknownOp(unknown("op", name, __all__).message)

@@ -14,7 +14,7 @@ from dnnc.ir.graph import Output
 from dnnc.ir.printer import print_item, print_type
 from dnnc.ir.program import Function, Parameter
 from dnnc.ir.storage import stored_shape
-from dnnc.runtime.buffers import overlaps_itself
+from dnnc.runtime.buffers import has_memory, overlaps_itself
 from dnnc.runtime.devices import CPU, default_device, engine_device
 
 
@@ -34,7 +34,8 @@ def in_order(
     given |= kwargs
     for parameter in parameters:
         if parameter.name.text not in given:
-            raise Error(f"no tensor is given for {print_item(parameter.name)}", parameter.name.location)
+            hint = "; give it by position, since out= is for results" * (parameter.name.text == "out")
+            raise Error(f"no tensor is given for {print_item(parameter.name)}{hint}", parameter.name.location)
     return [given[name] for name in names]
 
 
@@ -43,6 +44,12 @@ def require_tensor(value: Any, what: str) -> None:
         raise Error(f"{what} must be a torch tensor, not {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested or value.is_neg() or value.device.type not in ("cpu", "cuda"):
         raise Error(f"{what} must be a plain, dense tensor on the CPU or a GPU")
+    try:
+        is_backed = value.numel() == 0 or has_memory(value)
+    except RuntimeError:
+        is_backed = False
+    if not is_backed:
+        raise Error(f"{what} has no memory of its own, as under tracing, torch.func or fake tensors")
 
 
 def bind_dims(

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from dnnc.api import arguments
 from dnnc.api.autograd import Differentiated, Trainable, remember
@@ -70,7 +71,14 @@ class Compiled:
         try:
             needs_grad = torch.is_grad_enabled() and tuple([tensor.requires_grad for tensor in tensors])
             out_key = outs and tuple(x if x is None else (signature([x]), x.requires_grad) for x in outs)
-            key = signature(tensors), needs_grad, out_key, session.chooser, INTERPRETING.get()
+            key = (
+                signature(tensors),
+                needs_grad,
+                out_key,
+                session.chooser,
+                INTERPRETING.get(),
+                forward_ad._current_level,
+            )
             prepared = self._calls.get(key)
         except (AttributeError, RuntimeError, TypeError):
             key = prepared = None  # not plain tensors: preparing says which
@@ -79,15 +87,18 @@ class Compiled:
         self.kernels = call.kernels
         return results[0] if len(results) == 1 else tuple(results)
 
-    def bind(self, /, **tensors: torch.Tensor) -> Compiled:
+    def bind(self, /, *unnamed: object, **tensors: torch.Tensor) -> Compiled:
         """A function without these parameters. The tensors are copied, and what depends only on them is done once."""
         parameters = {parameter.name.text: parameter for parameter in self.parameters}
+        if unnamed:
+            raise Error("bind takes its tensors by name", self.function.name.location)
         for name in tensors.keys() - parameters.keys():
             raise unknown("parameter", name, parameters, self.function.name.location)
         for name, tensor in tensors.items():
             with located(parameters[name].name.location):
                 arguments.require_tensor(tensor, print_item(parameters[name].name))
-        return Compiled(self.function, self._bound | {name: x.detach().clone() for name, x in tensors.items()})
+        with torch.inference_mode(False):
+            return Compiled(self.function, self._bound | {name: x.detach().clone() for name, x in tensors.items()})
 
     def with_bound(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """A tensor for every parameter of the function, from those of a call."""
@@ -126,6 +137,8 @@ class Compiled:
         graph, sizes = self.specialize(everything, dims)
         wanted = tuple(at for at, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled())
         with located(function.name.location):
+            if forward_ad._current_level >= 0:
+                raise Error("dnnc has no forward-mode derivatives")
             if outs:
                 arguments.check_outs(outs, graph.outputs, sizes, device)
                 if wanted or (torch.is_grad_enabled() and any(out is not None and out.requires_grad for out in outs)):

@@ -40,7 +40,7 @@ class Typed(NamedTuple):
 def call_key(value: Any) -> Any:
     """What a recorded function assumes of an argument."""
     if isinstance(value, torch.Tensor):
-        return value.shape, value.dtype, value.device
+        return value.is_nested or value.shape, value.dtype, value.device
     if isinstance(value, list | tuple):
         return type(value), *map(call_key, value)
     # repr tells 1 from 1.0 and from True. Any other object, a module say, is itself or another.
@@ -83,8 +83,6 @@ def _compile(primitive: Primitive, arguments: dict[str, Any], result: Type, cros
         if crosses and position == 0 and isinstance(tensor, torch.Tensor) and tensor.is_cpu:
             declared = replace(declared, engine="cpu")
         stand_ins[name] = recorder.parameter(name, tensor, declared)
-    if not recorder.tensors:
-        raise Error(f"{primitive.name} needs a torch tensor among its arguments")
     return recorder.finish(recorder.record(primitive.name, stand_ins, result))
 
 
@@ -122,6 +120,7 @@ def _make(primitive: Primitive) -> Callable[..., Any]:
     own = (parameter.replace(annotation=parameter.empty) for parameter in primitive.signature.parameters.values())
     op.__name__ = op.__qualname__ = primitive.name
     op.__doc__, op.__module__ = primitive.define.__doc__, "dnnc.ops"
+    op.kernels = []  # type: ignore[attr-defined]
     op.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
     return op
 

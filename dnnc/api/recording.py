@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -57,10 +57,17 @@ class StandIn(torch.Tensor):
     """A recorded value: a tensor with a logical shape, a dtype and a device, and no data."""
 
     value: ValueName
+    is_aliased = False
+    """Whether a change in place would show elsewhere: in the caller's tensor, or in a view."""
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<traced {self.dtype}{list(self.shape)}>"
+
+    def tolist(self, *_: Any, **__: Any) -> NoReturn:
+        raise Error("a jitted function cannot read a tensor's value in Python, or hook into it", caller_location())
+
+    numpy = register_hook = tolist
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
@@ -69,7 +76,7 @@ class StandIn(torch.Tensor):
 
 class Recorder:
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self.takes_gradients = name, torch.is_grad_enabled()
         self.tensors: list[torch.Tensor] = []
         """The real tensor of each parameter."""
         self._parameters: list[Parameter] = []
@@ -84,7 +91,9 @@ class Recorder:
         self._parameters.append(parameter := Parameter(self._fresh(wanted), declared))
         self._scope.declare(parameter)
         self.tensors.append(tensor)
-        return self.stand_in(parameter.name)
+        stand_in = self.stand_in(parameter.name, tensor.stride() if dims == tensor.shape else None)
+        stand_in.is_aliased = True
+        return stand_in
 
     def name_of(self, tensor: torch.Tensor) -> ValueName:
         """A real tensor that the code found by itself, a weight say, becomes a further parameter."""
@@ -136,6 +145,9 @@ class Recorder:
 
     def _item(self, name: str, value: Any) -> Item:
         if isinstance(value, torch.Tensor):
+            if self.takes_gradients and not torch.is_grad_enabled():
+                with torch.enable_grad():
+                    (value,) = self.record("detach", {"x": value})
             return self.name_of(value)
         if isinstance(value, str | bool):
             return Word(value) if isinstance(value, str) else value

@@ -38,6 +38,9 @@ def run(
     problems, device = list(options.problems([file], func, dim)), default_device()
     if output is not None:
         tensor_files.require_format(output)
+        weights = [file.with_suffix(".safetensors")] if problems[0].compiled.function.module.weights else []
+        if output.exists() and any(output.samefile(path) for path in [*weights, inputs] if path and path.exists()):
+            raise Error(f"--output would overwrite {output}, which this run reads")
         if len(problems) > 1:
             raise Error("--output saves one run, but --dim asks for several")
     given = None if inputs is None else tensor_files.read_tensors(inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
                 return {name: torch.from_numpy(x.astype(x.dtype.newbyteorder("="))) for name, x in arrays.items()}
-        except (zipfile.BadZipFile, TypeError, AttributeError, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, TypeError, AttributeError, EOFError) as error:
             raise ValueError(f"it is not an archive of numeric arrays ({error})") from None
 
 
@@ -55,6 +56,7 @@ def as_declared(name: str, tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
         raise Error(f"{name!r} is {dtype}, but its file holds {tensor.dtype}")
     wide = tensor.double() if tensor.is_floating_point() else tensor.long()
     converted = round_to(wide, dtype)
-    if not dtype.is_float and not torch.equal(converted.to(wide.dtype), wide):
+    has_wrapped = tensor.dtype == torch.uint64 and bool((wide < 0).any())
+    if has_wrapped or not (dtype.is_float or torch.equal(converted.to(wide.dtype), wide)):
         raise Error(f"{name!r} is {dtype}, but its file holds {tensor.dtype} values that {dtype} cannot")
     return converted.to(dtype.storage)

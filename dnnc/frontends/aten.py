@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dnnc import ops
+import dnnc.ops as ops
 from dnnc.errors import Error
 
 Tensor = torch.Tensor
@@ -31,6 +31,16 @@ def _wide(to: Tensor) -> torch.dtype:
     return torch.promote_types(to.dtype, torch.float32) if to.is_floating_point() else torch.int64
 
 
+def _stored(value: Any, to: Tensor) -> Any:
+    """A number as PyTorch puts it in a tensor: an integer one truncates."""
+    is_integral = not to.is_floating_point() and to.dtype != torch.bool
+    return int(value) if is_integral and isinstance(value, float) and math.isfinite(value) else value
+
+
+def _truncated(x: Tensor, *, to: Tensor) -> Any:
+    return ops.select(ops.ceil(x), ops.floor(x), ops.lt(x, 0))
+
+
 def _direct(op: str, *parameters: str, **fixed: Any) -> Rule:
     """The tensors go by position, and the numbers after them to these parameters."""
 
@@ -45,10 +55,16 @@ _SAME_NAME = "abs exp log sqrt tanh sin cos floor ceil round sign erf mul mish h
 RULES |= {name: _direct(name) for name in _SAME_NAME.split()}
 RULES |= {
     **{"sigmoid": _direct("logistic"), "silu": _direct("swish"), "neg": _direct("mul", b=-1)},
-    **{"maximum": _direct("max"), "minimum": _direct("min"), "clamp_min": _direct("max"), "clamp_max": _direct("min")},
+    **{"maximum": _direct("max"), "minimum": _direct("min"), "permute": _direct("transpose", "order")},
     **{"leaky_relu": _direct("relu", "alpha", alpha=0.01), "_prelu_kernel": _direct("prelu")},
-    **{"hardtanh": _direct("clip", "alpha", "beta", alpha=-1, beta=1), "permute": _direct("transpose", "order")},
     **{"rsqrt": _direct("pow", beta=-0.5), "reciprocal": _direct("pow", beta=-1), "logical_not": _direct("eq", b=0)},
+}
+
+
+RULES |= {
+    **{"trunc": _truncated, "isnan": lambda x, *, to: ops.ne(x, x, dtype=to.dtype)},
+    **{"isinf": lambda x, *, to: ops.eq(ops.abs(x), math.inf, dtype=to.dtype)},
+    **{"log2": lambda x, *, to: ops.mul(ops.log(x, dtype=_wide(to)), 1 / math.log(2), dtype=to.dtype)},
 }
 
 
@@ -81,14 +97,18 @@ RULES |= {"add": _with_alpha("add"), "sub": _with_alpha("sub"), "rsub": _with_al
 
 
 @_rule("div")
-def _div(a: Any, b: Any, *, to: Tensor) -> Any:
+def _div(a: Any, b: Any, *, rounding_mode: str | None = None, to: Tensor) -> Any:
+    if rounding_mode is not None:
+        raise Error("dnnc.jit takes only true division")
     return ops.div(a, b, dtype=to.dtype)
 
 
 @_rule("pow")
 def _pow(x: Any, exponent: Any, *, to: Tensor) -> Any:
     if isinstance(exponent, Tensor):
-        raise Error("dnnc.jit takes only a number as an exponent")
+        if isinstance(x, Tensor) or x <= 0 or not to.is_floating_point():
+            raise Error("dnnc.jit takes a tensor as an exponent only over a positive number, and of floats")
+        return ops.exp(ops.mul(exponent, math.log(x), dtype=_wide(to)), dtype=to.dtype)
     return ops.pow(x, beta=exponent, dtype=to.dtype)
 
 
@@ -99,11 +119,9 @@ def _gelu(x: Tensor, *, approximate: str = "none", to: Tensor) -> Any:
 
 @_rule("elu")
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1, *, to: Tensor) -> Any:
-    inner = (
-        ops.select(x, ops.mul(x, input_scale, dtype=_wide(to)), ops.gt(x, 0), dtype=_wide(to))
-        if input_scale != 1
-        else x
-    )
+    if input_scale <= 0:
+        raise Error("dnnc.jit takes only a positive alpha for celu")
+    inner = ops.prelu(x, input_scale, dtype=_wide(to))
     return ops.mul(ops.elu(inner, alpha, dtype=_wide(to)), scale, dtype=to.dtype)
 
 
@@ -121,8 +139,22 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20, *, to: Tensor) 
 def _clamp(x: Tensor, low: Any = None, high: Any = None, *, to: Tensor) -> Any:
     # A value on a bound keeps its gradient.
     for bound, beyond in ((low, ops.lt), (high, ops.gt)):
-        x = x if bound is None else ops.select(bound, x, beyond(x, bound, dtype=torch.bool), dtype=to.dtype)
+        if bound is not None:
+            is_held = beyond(x, bound, dtype=torch.bool)
+            if isinstance(bound, Tensor) or math.isnan(bound):
+                is_held = ops.max(is_held, ops.ne(bound, bound))
+            x = ops.select(bound, x, is_held, dtype=to.dtype)
     return x
+
+
+RULES |= {"clamp_min": _clamp, "clamp_max": lambda x, high, *, to: _clamp(x, None, high, to=to)}
+
+
+@_rule("hardtanh")
+def _hardtanh(x: Tensor, low: float = -1, high: float = 1, *, to: Tensor) -> Any:
+    # Unlike clamp's, its bounds have no gradient.
+    low, high = _stored(low, to), _stored(high, to)
+    return ops.select(high, ops.clip(x, low), ops.ge(x, high), dtype=to.dtype)
 
 
 @_rule("where")
@@ -132,7 +164,7 @@ def _where(condition: Tensor, a: Any, b: Any, *, to: Tensor) -> Any:
 
 @_rule("masked_fill")
 def _masked_fill(x: Tensor, mask: Tensor, value: Any, *, to: Tensor) -> Any:
-    return ops.select(value, x, mask, dtype=to.dtype)
+    return ops.select(_stored(value, to), x, mask, dtype=to.dtype)
 
 
 def _logical(op: str, only_bool: bool) -> Rule:
@@ -156,7 +188,7 @@ def _copy(x: Tensor, *, to: Tensor, memory_format: Any = None, device: Any = Non
     if device is not None and device != x.device:
         raise Error("inside dnnc.jit, move a tensor with dnnc.ops.reorder(x, device=...)")
     if x.is_floating_point() and not to.is_floating_point() and to.dtype != torch.bool:
-        x = ops.select(ops.ceil(x), ops.floor(x), ops.lt(x, 0))  # PyTorch truncates
+        x = _truncated(x, to=x)
     layouts = {
         torch.channels_last: "acdb",
         torch.channels_last_3d: "acdeb",
@@ -167,7 +199,7 @@ def _copy(x: Tensor, *, to: Tensor, memory_format: Any = None, device: Any = Non
 
 def _filled(value_of: Callable[..., Any]) -> Rule:
     def rule(*args: Any, to: Tensor, **_: Any) -> Any:
-        return ops.broadcast(value_of(*args), to.shape, dtype=to.dtype)
+        return ops.broadcast(_stored(value_of(*args), to), to.shape, dtype=to.dtype)
 
     return rule
 
@@ -175,6 +207,12 @@ def _filled(value_of: Callable[..., Any]) -> Rule:
 RULES |= dict.fromkeys(["zeros", "zeros_like", "new_zeros"], _filled(lambda *_: 0))
 RULES |= dict.fromkeys(["ones", "ones_like", "new_ones"], _filled(lambda *_: 1))
 RULES |= dict.fromkeys(["full", "full_like", "new_full", "scalar_tensor"], _filled(lambda *args: args[-1]))
+
+
+@_rule("arange")
+def _arange(*bounds: float, to: Tensor, **_: Any) -> Any:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    return ops.linear(ops.iota(to.shape, 0), step, start, dtype=to.dtype)
 
 
 RULES |= dict.fromkeys(["mm", "bmm", "mv", "dot"], _direct("matmul"))
@@ -186,31 +224,48 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
     return ops.accumulate(product, bias, beta, dtype=to.dtype) if beta else ops.reorder(product, dtype=to.dtype)
 
 
-@_rule("_softmax")
-def _softmax(x: Tensor, dim: int, half_to_float: bool, *, to: Tensor) -> Any:
-    return ops.softmax(x, dim, dtype=to.dtype)
+def _softmax(op: str) -> Rule:
+    def rule(x: Tensor, dim: int, half_to_float: bool, *, to: Tensor) -> Any:
+        y = getattr(ops, op)(x if x.dim() else ops.reshape(x, [1]), dim, dtype=to.dtype)
+        return y if x.dim() else ops.reshape(y, [])
+
+    return rule
 
 
-@_rule("_log_softmax")
-def _log_softmax(x: Tensor, dim: int, half_to_float: bool, *, to: Tensor) -> Any:
-    return ops.log_softmax(x, dim, dtype=to.dtype)
+RULES |= {"_softmax": _softmax("softmax"), "_log_softmax": _softmax("log_softmax")}
 
 
 def _axes(x: Tensor, dim: int | Sequence[int] | None) -> Sequence[int]:
     return [] if not x.dim() else [dim] if isinstance(dim, int) else dim or range(x.dim())
 
 
+def _extreme(kind: str, x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The values and their positions. Of tied values, only the first gets a gradient."""
+    x, keepdim = (x, keepdim) if x.dim() else (ops.reshape(x, [1]), False)
+    position = ops.reduce(x, f"arg{kind}", [dim])
+    if x.is_floating_point() and torch.is_grad_enabled():
+        x = ops.select(x, math.inf if kind == "min" else -math.inf, ops.eq(ops.iota(x.shape, dim), position))
+    values = ops.reduce(x, kind, [dim], keep_dims=keepdim)
+    return values, ops.reshape(position, values.shape)
+
+
 def _reduction(kind: str) -> Rule:
     def rule(x: Tensor, dim: Any = None, keepdim: bool = False, *, to: Any, dtype: Any = None) -> Any:
         if isinstance(to, tuple):
-            return rule(x, dim, keepdim, to=to[0]), _reduction(f"arg{kind}")(x, dim, keepdim, to=to[1])
+            return _extreme(kind, x, dim, keepdim)
+        if kind in ("any", "all"):
+            return ops.reduce(
+                ops.ne(x, 0, dtype=to.dtype), "max" if kind == "any" else "min", _axes(x, dim), keep_dims=keepdim
+            )
         x = x if dtype in (None, x.dtype) else _copy(x, to=to)
         return ops.reduce(x, kind, _axes(x, dim), keep_dims=keepdim, dtype=to.dtype)
 
     return rule
 
 
-RULES |= {kind: _reduction(kind) for kind in ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")}
+RULES |= {
+    kind: _reduction(kind) for kind in ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp", "any", "all")
+}
 RULES |= {"prod": _reduction("mul"), "amax": _reduction("max"), "amin": _reduction("min")}
 
 
@@ -223,10 +278,20 @@ def _norm(x: Tensor, p: float = 2, dim: Any = None, keepdim: bool = False, *, to
 def _variance(x: Tensor, dim: Any = None, *, correction: float | None = None, keepdim: bool = False, to: Tensor) -> Any:
     axes, wide = _axes(x, dim), _wide(to)
     centred = ops.sub(x, ops.reduce(x, "mean", axes, dtype=wide), dtype=wide)
-    count, correction = math.prod(x.shape[axis] for axis in axes), 1 if correction is None else correction
-    return ops.div(
-        ops.reduce(ops.square(centred), "sum", axes, keep_dims=keepdim), max(count - correction, 0), dtype=to.dtype
-    )
+    # Counted in the kernel, so that a new batch size is no new constant.
+    count = ops.reduce(ops.broadcast(1, x.shape, dtype=wide), "sum", axes, keep_dims=keepdim)
+    freedom = ops.relu(ops.sub(count, 1 if correction is None else correction))
+    return ops.div(ops.reduce(ops.square(centred), "sum", axes, keep_dims=keepdim), freedom, dtype=to.dtype)
+
+
+@_rule("std")
+def _deviation(x: Tensor, dim: Any = None, *, to: Tensor, **options: Any) -> Any:
+    return ops.sqrt(_variance(x, dim, **options, to=to.to(_wide(to))), dtype=to.dtype)
+
+
+@_rule("var_mean")
+def _moments(x: Tensor, dim: Any = None, *, keepdim: bool = False, to: Sequence[Tensor], **options: Any) -> Any:
+    return _variance(x, dim, keepdim=keepdim, **options, to=to[0]), RULES["mean"](x, dim, keepdim, to=to[1])
 
 
 @_rule("view", "_unsafe_view", "unsqueeze", "squeeze")
@@ -270,4 +335,4 @@ def _split(x: Tensor, _: Any, dim: int = 0, *, to: Sequence[Tensor]) -> Any:
 @_rule("constant_pad_nd")
 def _pad(x: Tensor, widths: Sequence[int], value: float = 0, *, to: Tensor) -> Any:
     untouched = [0] * (x.dim() - len(widths) // 2)
-    return ops.pad(x, [*untouched, *widths[-2::-2]], [*untouched, *widths[::-2]], value, dtype=to.dtype)
+    return ops.pad(x, [*untouched, *widths[-2::-2]], [*untouched, *widths[::-2]], _stored(value, to), dtype=to.dtype)

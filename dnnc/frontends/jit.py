@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from dnnc import ops
 from dnnc.api.autograd import remember
 from dnnc.api.compiled import Compiled
 from dnnc.api.eager import Typed, call_key
 from dnnc.api.recording import ACTIVE, Recorder, caller_location
 from dnnc.errors import Error
-from dnnc.frontends.aten import RULES
+from dnnc.frontends.tracing import Tracer
 from dnnc.runtime.compiler import Kernel
 
 
@@ -40,12 +39,18 @@ class Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        self._owners = [x for x in (function, getattr(function, "__self__", None)) if isinstance(x, torch.nn.Module)]
         self._traces: dict[Hashable, _Trace] = {}
         self.kernels: list[Kernel] = []
         """What the last call launched, in order."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """As a function pickles: by its name, where the decorator put this in its place."""
+        name = getattr(self._function, "__qualname__", "")
+        return name if getattr(inspect.getmodule(self._function), name, None) is self else (Jitted, (self._function,))
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if ACTIVE.get():
@@ -55,7 +60,7 @@ class Jitted:
         else:
             leaves, structure = pytree.tree_flatten((args, kwargs), _is_typed)  # type: ignore[assignment]
         try:
-            key = (structure, *map(call_key, leaves), torch.is_grad_enabled())
+            key = (structure, *map(_assumptions, (*leaves, *self._owners)), _global_modes())
             trace = self._traces.get(key) or remember(self._traces, key, self._trace(args, kwargs))
             tensors = [x.tensor if isinstance(x, Typed) else x for x in leaves if isinstance(x, torch.Tensor | Typed)]
             results = trace.compiled(*tensors, *trace.captured, out=out)
@@ -69,10 +74,7 @@ class Jitted:
 
     def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Trace:
         recorder = Recorder(getattr(self._function, "__name__", "jitted"))
-        try:
-            names = list(inspect.signature(self._function).bind(*args, **kwargs).arguments)
-        except TypeError as error:
-            raise Error(f"{recorder.name}: {error}") from None
+        names = _argument_names(self._function, args, kwargs)
 
         def stand_in(name: str, value: Any) -> Any:
             if isinstance(value, Typed):
@@ -86,7 +88,7 @@ class Jitted:
         kwargs = {name: stand_ins(name, value) for name, value in kwargs.items()}
         given, token = len(recorder.tensors), ACTIVE.set(recorder)
         try:
-            with _Tracer(recorder):
+            with Tracer(recorder):
                 results, structure = pytree.tree_flatten(self._function(*args, **kwargs))
         finally:
             ACTIVE.reset(token)
@@ -99,45 +101,27 @@ def _is_typed(value: object) -> bool:
     return isinstance(value, Typed)
 
 
-class _Tracer(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder, self.takes_gradients = recorder, torch.is_grad_enabled()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        try:
-            return self._record(op, args, kwargs or {})
-        except Error as error:
-            error.location = error.location or caller_location()
-            raise
-
-    def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name = op.overloadpacket.__name__
-        if name in ("_local_scalar_dense", "is_nonzero"):
-            raise Error("a jitted function cannot read a tensor's value in Python; use torch.where to choose by it")
-        if op._schema.is_mutable:
-            raise Error(f"a jitted function cannot change a tensor in place, as {name} does; return a new one")
-        if name == "lift_fresh":
-            return args[0]
-        if name not in RULES:
-            raise Error(f"dnnc.jit cannot compile {op}")
-        metas, options = pytree.tree_map_only(torch.Tensor, _meta, (args, kwargs))
-        try:
-            expected = op(*metas, **{key: "meta" if key == "device" else value for key, value in options.items()})
-        except (RuntimeError, IndexError) as error:
-            raise Error(f"{name}: {error}") from None
-        try:
-            inspect.signature(RULES[name]).bind(*args, **kwargs, to=expected)
-        except TypeError:
-            raise Error(f"dnnc.jit cannot compile {op} with these arguments") from None
-        return pytree.tree_map(self._result, expected, RULES[name](*args, **kwargs, to=expected))
-
-    def _result(self, expected: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """With PyTorch's strides, on which its choice between a view and a copy depends."""
-        if self.takes_gradients and not torch.is_grad_enabled():
-            value = ops.detach(value)
-        return self.recorder.stand_in(self.recorder.name_of(value), expected.stride())
+def _assumptions(value: Any) -> Any:
+    """What a trace depends on. Of a module, that is its modes and which tensors it holds."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
+        return call_key(value), value.stride()
+    if not isinstance(value, torch.nn.Module):
+        return call_key(value)
+    held = ((id(tensor), call_key(tensor)) for tensor in (*value.parameters(), *value.buffers()))
+    return value, *held, *(module.training for module in value.modules())
 
 
-def _meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+def _global_modes() -> tuple[Any, ...]:
+    casts = torch._C._is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )
+    return torch.is_grad_enabled(), torch.get_default_dtype(), casts
+
+
+def _argument_names(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
+    try:
+        return list(inspect.signature(function).bind(*args, **kwargs).arguments)
+    except ValueError:
+        return ["x"]  # PyTorch's built-in functions have no signatures
+    except TypeError as error:
+        raise Error(str(error)) from None

@@ -181,6 +181,12 @@ def has_digits(*sizes: Size) -> bool:
     return any(isinstance(a, Digit) and indices(a.base) for size in sizes for atoms in terms(size) for a in atoms)
 
 
+def nesting(size: Size) -> int:
+    """How deeply divisions lie inside each other."""
+    digits = (atom for atoms in terms(size) for atom in atoms if isinstance(atom, Digit))
+    return max((1 + nesting(digit.base) for digit in digits), default=0)
+
+
 def substitute(size: Size, bindings: Bindings) -> Size:
     if isinstance(size, int) or size.variables.isdisjoint(bindings):
         return size

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -23,6 +24,8 @@ def as_node(operand: Operand) -> Node:
         return operand
     if isinstance(operand, int) and abs(operand) < 2**63:
         return Const(S32 if abs(operand) < 2**31 else S64, (), (), int(operand))
+    if isinstance(operand, int) and abs(operand) > sys.float_info.max:
+        raise Error("a number is too large for any dtype")
     return Const(F32, (), (), float(operand))
 
 
@@ -57,9 +60,8 @@ def to_float(x: Node) -> Node:
 
 def apply(op: str, *operands: Operand) -> Node:
     """A scalar op, computed in f32 or better. Integer operands stay exact wherever the op allows."""
-    nodes = [as_node(operand) for operand in operands]
+    dtype, nodes = unify(operands, only_picks=op in COMPARISONS or op in ("min", "max"))
     shape = broadcast_shapes(*(node.shape for node in nodes))
-    dtype = common_dtype(*nodes)
     if op in _BITWISE and all(node.dtype is BOOL for node in nodes):
         dtype = BOOL
     elif not dtype.is_float and op in _EXACT_ON_INTEGERS:
@@ -74,8 +76,7 @@ def apply(op: str, *operands: Operand) -> Node:
 
 
 def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
-    a, b = as_node(chosen), as_node(otherwise)
-    dtype = common_dtype(a, b)
+    dtype, (a, b) = unify((chosen, otherwise), only_picks=True)
     shape = broadcast_shapes(a.shape, b.shape, condition.shape)
     result = Map(dtype, shape, (cast(condition, BOOL), cast(a, dtype), cast(b, dtype)), "select")
     return result if dtype.is_float else replace(result, reach=max(magnitude(a), magnitude(b)))
@@ -98,6 +99,22 @@ def exact(compute: Callable[[DType], Node], reach: int, least: DType = S32) -> N
     return where(overflowed, where(rough > 0, 2**63 - 1, Const(S64, (), (), -(2**63))), wrapped)
 
 
-def common_dtype(*nodes: Node) -> DType:
+def unify(operands: Sequence[Operand], only_picks: bool) -> tuple[DType, list[Node]]:
+    """The type to compute in. How a number is spelt must not cost integers their exactness.
+
+    So beside them 2.0 is 2; and an op that `only_picks` among its operands takes f64 where f32 would round them.
+    """
+    nodes = [as_node(operand) for operand in operands]
+    tensors = [node for node in nodes if not isinstance(node, Const)]
+    beside_integers = bool(tensors) and not any(node.dtype.is_float for node in tensors)
+    if beside_integers:
+        nodes = [_as_integer(node) if isinstance(node, Const) else node for node in nodes]
     present = {node.dtype.arithmetic for node in nodes}
-    return next(dtype for dtype in (F64, F32, S64, S32) if dtype in present)
+    dtype = next(dtype for dtype in (F64, F32, S64, S32) if dtype in present)
+    is_too_narrow = dtype is F32 and only_picks and beside_integers and max(map(magnitude, tensors)) > 2**24
+    return F64 if is_too_narrow else dtype, nodes
+
+
+def _as_integer(number: Const) -> Node:
+    is_whole = number.dtype.is_float and float(number.value).is_integer() and repr(number.value) != "-0.0"
+    return replace(as_node(int(number.value)), shape=number.shape) if is_whole else number

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -120,6 +120,9 @@ class Module(Mapping[str, Function]):
         if name not in self.functions:
             raise unknown("function", str(name), self.functions)
         return self.functions[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.functions.get(name, default)
 
     def __contains__(self, name: object) -> bool:
         return name in self.functions

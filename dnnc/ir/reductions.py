@@ -9,7 +9,7 @@ import torch
 
 from dnnc.ir.dtypes import S32, S64, DType
 from dnnc.ir.expr import Shape, product
-from dnnc.ir.graph import Node, Number, Pick, Reduce
+from dnnc.ir.graph import Const, Node, Number, Pick, Reduce
 from dnnc.ir.maps import cast, exact, magnitude, to_float
 from dnnc.ir.views import reshape
 
@@ -48,9 +48,11 @@ def reduce_state(monoid: str, x: Node, axes: Iterable[int]) -> tuple[Node, ...]:
 def reduce(monoid: str, x: Node, axes: Iterable[int]) -> Node:
     """`add`, `mul`, `min` or `max`, with the reduced dims kept. Exact on integers."""
     axes = tuple(axes)
+    count = product(x.shape[axis] for axis in axes)
+    if count == 0 and not x.dtype.is_float:
+        return Const(x.dtype, reduce_state(monoid, x, axes)[0].shape, (), identity(monoid, x.dtype))
     if x.dtype.is_float or monoid in ("min", "max"):
         return reduce_state(monoid, x, axes)[0]
-    count = product(x.shape[axis] for axis in axes)
     count = count if isinstance(count, int) else _MOST_ELEMENTS
     reach = magnitude(x) * count if monoid == "add" else magnitude(x) ** min(count, 64)
     return exact(lambda dtype: reduce_state(monoid, cast(x, dtype), axes)[0], reach, x.dtype.arithmetic)

@@ -8,7 +8,7 @@ from dnnc.errors import Error
 from dnnc.ir.dtypes import S64
 from dnnc.ir.expr import Shape, Size, flatten, of, open_conditions, product, range_conditions, total, unflatten
 from dnnc.ir.graph import Const, Iota, Node, Number, View, axes_of
-from dnnc.ir.maps import as_node, cast, common_dtype, size_as_node, where
+from dnnc.ir.maps import cast, size_as_node, unify, where
 
 
 def own_index(shape: Shape) -> Shape:
@@ -26,8 +26,8 @@ def view(
     source = tuple(0 if extent == 1 else i for i, extent in zip(source, x.shape, strict=True))
     if not conditions:
         return x if (shape, source) == (x.shape, own_index(x.shape)) else View(x.dtype, shape, (x,), source)
-    wide = common_dtype(x, as_node(fill))
-    fill = float(fill) if wide.is_float else fill
+    wide, _ = unify((x, fill), only_picks=True)
+    fill = float(fill) if wide.is_float else int(fill)
     if -1 in conditions:
         filled: Node = Const(wide, shape, (), fill)
     else:

@@ -18,7 +18,7 @@ from dnnc.lowering.target import Target
 _HELPERS = {
     "arithmetic": "divide_by_shared fast_exp fast_pow floor_divide logistic maximum minimum multiply softplus",
     "exchange": "meet publish receive take_ticket",
-    "rounding": "decode_f8 encode_f8 round_to_byte round_to_integer to_tf32",
+    "rounding": "decode_f8 encode_f8 round_to_byte round_to_integer round_to_odd to_tf32",
     "vectors": "stack unstack",
 }
 _RESERVED = {"tl", "triton", "libdevice", *keyword.kwlist, *" ".join(_HELPERS.values()).split(), "float", "range"}
@@ -31,7 +31,9 @@ _INFIX = {
 _CALLS = {
     **{op: f"tl.{op}" for op in ("abs", "exp", "log", "sqrt", "sqrt_rn", "div_rn", "fma", "floor", "ceil", "erf")},
     **{op: f"libdevice.{op}" for op in ("expm1", "pow", "tanh", "sin", "cos")},
-    **{op: op for op in ("divide_by_shared", "fast_exp", "fast_pow", "logistic", "softplus", "to_tf32")},
+    **{
+        op: op for op in ("divide_by_shared", "fast_exp", "fast_pow", "logistic", "softplus", "to_tf32", "round_to_odd")
+    },
     **{"round": "libdevice.rint", "min": "minimum", "max": "maximum", "signed_quotient": "floor_divide"},
 }
 _TYPES = {
@@ -222,7 +224,7 @@ class _Printer:
             return f"{loose[0]} - floor_divide({', '.join(loose)}) * {loose[1]}"
         if op.op == "cast":
             return self.cast(typed[0], operands[0].dtype, op.result.dtype)
-        if op.op.startswith("round_to"):
+        if op.op in ("round_to_byte", "round_to_integer"):
             limits = f"{self.text(operands[1])}, {self.text(operands[2])}"
             return (
                 f"{op.op}({typed[0]}, {limits}{'' if op.op == 'round_to_byte' else f', {self.type(op.result.dtype)}'})"

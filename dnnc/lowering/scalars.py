@@ -34,7 +34,8 @@ def convert(builder: Builder, x: Operand, dtype: DType, name: str = "") -> Opera
     if dtype is BOOL:
         return builder.apply("ne", x, Literal.of(0, x.dtype), dtype=BOOL, name=name)
     if dtype.limits is None:
-        x = convert(builder, x, F32) if dtype.bits < 32 else x
+        if dtype.bits < 32:
+            x = builder.apply("round_to_odd", x, dtype=F32, name="odd") if x.dtype is F64 else convert(builder, x, F32)
     elif x.dtype.is_float:
         op = "round_to_byte" if x.dtype is F32 and dtype.bits <= 8 else "round_to_integer"
         limits = (Literal.of(limit, S64) for limit in dtype.limits)

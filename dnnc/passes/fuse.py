@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from dnnc.ir.expr import Index, Shape, has_digits, indices, is_nonnegative, of, only_atom, product
+from dnnc.ir.expr import Index, Shape, has_digits, indices, is_nonnegative, nesting, of, only_atom, product
 from dnnc.ir.graph import (
     Const,
     Dot,
@@ -21,6 +21,7 @@ from dnnc.ir.graph import (
     Pick,
     Reduce,
     Scan,
+    View,
     is_window,
     operand_index,
     without_views,
@@ -32,6 +33,7 @@ _MOST_REPEATS = 4
 _MOST_WINDOW_REPEATS = 11
 _MOST_WRITES = 8
 _MOST_PRODUCTS = 4
+_MOST_NESTING = 3
 
 
 def fuse(graph: Graph) -> tuple[Graph, list[Group]]:
@@ -135,7 +137,9 @@ class _Fuser:
         if isinstance(node, Dot):
             return is_epilogue and len(uses) <= _MOST_REPEATS and _agree_on_a_matrix(uses)
         if not isinstance(node, Map | Reduce):
-            return True
+            # Each reshape of a permuted index doubles its size.
+            is_tangled = any(nesting(i) > _MOST_NESTING for use in uses for i in use.at)
+            return not (isinstance(node, View) and is_tangled)
         if ancestry.follows_product and node.name and not is_epilogue:
             return False
         if ancestry.has_window and any(_window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):

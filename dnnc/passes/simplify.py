@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from dnnc.ir.expr import product
 from dnnc.ir.graph import Const, Custom, Dot, Graph, Input, Map, Node, Pick, Reduce, Scan, View
-from dnnc.ir.maps import cast
+from dnnc.ir.maps import cast, size_as_node
 from dnnc.ir.reductions import empty_state
+from dnnc.ir.views import expand
 
 
 def simplify(graph: Graph) -> Graph:
@@ -42,6 +44,8 @@ def _simplest(node: Node) -> Node:
         case Pick(operands=(Reduce(operands=(source,)) as reduce,)):
             if source.is_empty:
                 return Const(node.dtype, node.shape, (), empty_state(reduce)[node.which])
+            if isinstance(source, Const) and reduce.monoid == "add" and source.value == 1:
+                return expand(cast(size_as_node(product(reduce.extents)), node.dtype), node.shape)
             if source.shape == node.shape and len(empty_state(reduce)) == 1:
                 return source
         case Map():

@@ -186,6 +186,9 @@ def power(x: Node, exponent: float) -> Node:
     """`x ** exponent`, by cheaper and more exact means for the common exponents."""
     if exponent in SHORTCUT_EXPONENTS:
         return x if exponent == 1 else power(x, exponent - 1) * x
+    if not x.dtype.is_float and exponent in range(5, 64):
+        half = power(x, exponent // 2)
+        return half * half * x if exponent % 2 else half * half
     if exponent in (0.5, -0.5, -1):
         root = x if exponent == -1 else apply("sqrt", x)
         return root if exponent > 0 else 1 / root

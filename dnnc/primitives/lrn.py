@@ -13,6 +13,8 @@ from dnnc.ir.reductions import reduce
 from dnnc.ir.views import reshape, windows
 from dnnc.primitives.registry import primitive
 
+_MOST_SIZE = 4096
+
 Region = Literal["across_channels", "within_channel"]
 
 
@@ -67,11 +69,11 @@ class _Normalizer:
     def of(x: Node, size: int, alpha: float, k: float, region: Region, window: Sequence[int] | None) -> _Normalizer:
         if not 3 <= x.rank <= 5:
             raise Error(f"lrn takes a tensor of 3 to 5 dims, not {x.rank}")
-        if size < 1:
-            raise Error(f"size must be at least 1, not {size}")
+        if not 1 <= size <= _MOST_SIZE:
+            raise Error(f"size must be from 1 to {_MOST_SIZE}, not {size}")
         reach = [(size - 1) // 2] * 2 if window is None else window
-        if len(reach) != 2 or min(reach) < 0:
-            raise Error(f"window must be [before, after], both from 0 up, not {list(reach)}")
+        if len(reach) != 2 or not all(0 <= side <= _MOST_SIZE for side in reach):
+            raise Error(f"window must be [before, after], both from 0 to {_MOST_SIZE}, not {list(reach)}")
         axes = range(1, 2) if region == "across_channels" else range(2, x.rank)
         return _Normalizer(axes, reach[0], reach[1], alpha / size ** len(axes), k)
 

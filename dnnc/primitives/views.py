@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from dnnc.errors import Error
 from dnnc.ir import views
+from dnnc.ir.dtypes import S32
 from dnnc.ir.expr import Size, exact_quotient, is_nonnegative, product
-from dnnc.ir.graph import Node
+from dnnc.ir.graph import Iota, Node
 from dnnc.primitives.registry import primitive
 
 
@@ -63,3 +64,11 @@ def pad(x: Node, before: Sequence[Size], after: Sequence[Size], value: float = 0
     if len(before) != x.rank or len(after) != x.rank or not all(map(is_nonnegative, [*before, *after])):
         raise Error(f"before and after each need {x.rank} entries from 0 up, not {list(before)} and {list(after)}")
     return views.padded(x, before, tuple(a + n + b for a, n, b in zip(before, x.shape, after, strict=True)), value)
+
+
+@primitive
+def iota(shape: Sequence[Size], axis: int) -> Node:
+    """0, 1, 2, ... along `axis`, in s32."""
+    if not all(map(is_nonnegative, shape)):
+        raise Error(f"a shape has dims from 0 up, not {list(shape)}")
+    return Iota(S32, tuple(shape), (), views.own_index(tuple(shape))[views.normalize_axis(axis, len(shape))])

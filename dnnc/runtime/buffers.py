@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dnnc.errors import Error
 from dnnc.ir import expr
 from dnnc.ir.expr import Size, Symbol
 from dnnc.ir.graph import Node
@@ -18,7 +19,16 @@ _MOST_CONSTANT_STRIDE = 8
 
 def signature(tensors: Iterable[torch.Tensor]) -> tuple[Any, ...]:
     """All that a prepared call assumes of its tensors."""
-    return tuple([(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.is_neg()) for t in tensors])
+    return tuple(
+        [
+            (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES, t.is_neg(), has_memory(t))
+            for t in tensors
+        ]
+    )
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().data_ptr() != 0
 
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -57,7 +67,12 @@ class Allocation:
         self.dtype, self.device, self.zeroed = buffer.dtype.storage, device, buffer.zeroed
 
     def __call__(self) -> torch.Tensor:
-        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        try:
+            tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        except RuntimeError as error:
+            if self.device.type == "cuda":
+                raise  # callers of PyTorch code catch its own OutOfMemoryError
+            raise Error(f"a {self.dtype} tensor of shape {self.shape} does not fit in memory") from error
         return tensor.zero_() if self.zeroed else tensor
 
 

@@ -45,24 +45,22 @@ class Tolerance:
         self.computes_in_f32 = any(node.dtype is F32 and isinstance(node, Map | Reduce | Dot) for node in nodes)
         self.rounds_on_the_way = any(node in read and not node.dtype.holds(F32) for node in casts)
 
-    def error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType) -> float:
-        """The largest difference, as a share of what is allowed: 1 or less passes."""
+    def error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType, noise: float = 0) -> float:
+        """The largest difference, as a share of what is allowed, `noise` included: 1 or less passes."""
         if got.numel() == 0:
             return 0
         pieces = (x.detach().to(expected.device).reshape(-1).split(_PIECE) for x in (got, expected))
-        return max(self._error(a, b, dtype) for a, b in zip(*pieces, strict=True))
+        return max(self._error(a, b, dtype, noise) for a, b in zip(*pieces, strict=True))
 
-    def _error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType) -> float:
+    def _error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType, noise: float) -> float:
         if self.exact:
             return 0 if torch.equal(got.long(), expected.long()) else math.inf
         got, expected = got.double(), expected.double()
         size = expected.abs().nan_to_num(0, posinf=0)
         if dtype.is_float:
-            limits, slack = (
-                torch.finfo(dtype.storage),
-                _F32_SLACK if self.computes_in_f32 or dtype.bits < 64 else _F64_SLACK,
-            )
-            allowed = (2 * limits.eps + slack) * size + slack * size.mean() + 2 * limits.eps * limits.tiny
+            limits = torch.finfo(dtype.storage)
+            slack = _F32_SLACK if self.computes_in_f32 or dtype.bits < 64 else _F64_SLACK
+            allowed = (2 * limits.eps + slack) * size + slack * size.mean() + 2 * limits.eps * limits.tiny + noise
             same = (got == expected.to(dtype.storage).double()) | (got.isnan() & expected.isnan())
         else:
             same = got == expected

@@ -24,15 +24,17 @@ _SCALAR_OPS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def evaluate(graph: Graph, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int]) -> list[torch.Tensor]:
-    """The results as float64, int64 or bool. Every declared rounding but those to f32 is kept.
+def evaluate(
+    graph: Graph, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int], in_f32: bool = False
+) -> list[torch.Tensor]:
+    """The results as float64, int64 or bool. Every declared rounding is kept, but those to f32 only with `in_f32`.
 
     PyTorch can differentiate them, which checks the gradient rules.
     """
     devices = [tensor.device for tensor in tensors]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     inputs = [tensor.to(device).to(_exact(x.dtype)) for x, tensor in zip(graph.inputs, tensors, strict=True)]
-    return _Evaluator(sizes, device).run(graph, inputs)
+    return _Evaluator(sizes, device, in_f32).run(graph, inputs)
 
 
 def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -48,13 +50,18 @@ def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
     return torch.where(rounded >= high, high, torch.where(rounded >= high, 0, rounded).long())
 
 
+def _to_tf32(x: torch.Tensor) -> torch.Tensor:
+    mantissa, exponent = torch.frexp(x.detach())
+    return x + (torch.ldexp((mantissa * 2**11).round(), exponent - 11) - x.detach()).nan_to_num(0)
+
+
 def _exact(dtype: DType) -> torch.dtype:
     return torch.float64 if dtype.is_float else torch.bool if dtype is BOOL else torch.int64
 
 
 class _Evaluator:
-    def __init__(self, sizes: Mapping[Symbol, int], device: torch.device) -> None:
-        self.sizes, self.device = sizes, device
+    def __init__(self, sizes: Mapping[Symbol, int], device: torch.device, in_f32: bool) -> None:
+        self.sizes, self.device, self.in_f32 = sizes, device, in_f32
 
     def run(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         nodes, results = graph.nodes(), [output.node for output in graph.outputs]
@@ -63,6 +70,8 @@ class _Evaluator:
         for node in nodes:
             if node not in values:
                 values[node] = self.node(node, [values[operand] for operand in node.operands])
+                if self.in_f32 and node.dtype is F32 and not isinstance(node, Reduce):
+                    values[node] = values[node].float().double()
                 readers.subtract(node.operands)
                 for operand in {operand for operand in node.operands if not readers[operand]}:
                     del values[operand]
@@ -84,7 +93,8 @@ class _Evaluator:
             case Reduce():
                 return [part.reshape(shape) for part in _reduce(node, operands[0])]
             case Dot():
-                return (operands[0].double() @ operands[1].double()).to(operands[0].dtype)  # GPUs multiply no int64
+                left, right = (_to_tf32(x) if node.precision == "tf32" else x.double() for x in operands)
+                return (left @ right).to(operands[0].dtype)  # GPUs multiply no int64
             case Scan():
                 return self.scan(node, operands)
             case Pick():

@@ -51,3 +51,12 @@ def to_tf32(x):
     """To nearest. Tensor cores would cut the low bits off, for twice the error."""
     rounded = (tl.cast(x, tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(x == x, tl.cast(rounded, tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def round_to_odd(x):
+    """f64 to an f32 that keeps in its last bit whether anything was lost, so that narrowing it rounds only once."""
+    near = tl.cast(x, tl.float32)
+    back = tl.cast(near, tl.float64)
+    truncated = tl.cast(near, tl.int32, bitcast=True) - tl.cast(tl.abs(back) > tl.abs(x), tl.int32)
+    return tl.where(tl.abs(back - x) > 0.0, tl.cast(truncated | 1, tl.float32, bitcast=True), near)

@@ -169,3 +169,10 @@ def test_threads():
 def test_interpret_runs_on_cpu_tensors():
     with dnnc.interpret():
         assert ops.relu(torch.tensor([-1.0, 2.0])).tolist() == [0, 2]
+
+
+def test_binding_in_inference_mode_allows_training():
+    with torch.inference_mode():
+        fixed = compiled("%x: f32[1], %w: f32[1]", "%y = mul(%x, %w)").bind(w=tensor([3]))
+    x = tensor([1]).requires_grad_()
+    assert torch.autograd.grad(fixed(x), x)[0].item() == 3

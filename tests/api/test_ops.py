@@ -2,7 +2,7 @@ import inspect
 
 import pytest
 import torch
-from support import assert_same, randn, tensor
+from support import INF, assert_same, randn, tensor
 
 import dnnc
 from dnnc import ops
@@ -14,8 +14,7 @@ def test_an_op_documents_itself():
 
 
 def test_constants_are_told_apart():
-    x = tensor([2**24 + 1], torch.int32)
-    assert [ops.add(x, number).item() for number in (2, 2.0)] == [2**24 + 3, 2**24 + 2]
+    assert [ops.div(tensor([1]), zero).item() for zero in (0.0, -0.0)] == [INF, -INF]
     assert_same(ops.sub(1, b=tensor([3])), [-2])
 
 
@@ -41,12 +40,14 @@ def test_other_sizes_find_the_same_kernel():
         (lambda x: ops.reduce(x, "avg", [0]), "unknown kind 'avg'"),
         (lambda x: ops.reshape(x, ["a"]), "unknown dim 'a'"),
         (lambda x: ops.add(x, x.T), r"\[2, 3\] and \[3, 2\] do not broadcast"),
-        (lambda x: ops.add(1, 2), "needs a torch tensor"),
+        (lambda x: ops.add(x, 10**400), "too large"),
+        (lambda x: ops.lrn(x[None], 10**30, 1, 1, 1), "size must be from 1"),
+        (lambda x: torch.vmap(ops.relu)(x), "no memory of its own"),
         (lambda x: ops.relu(x, out=x.half()), "must be torch.float32"),
     ],
 )
 def test_mistakes_point_at_the_callers_line(call, message):
-    with pytest.raises(dnnc.Error, match=rf"test_ops.py:\d+:\d+: .*{message}.*\n.*lambda x: ops"):
+    with pytest.raises(dnnc.Error, match=rf"test_ops.py:\d+:\d+: .*{message}.*\n.*lambda x: "):
         call(randn(2, 3))
 
 
@@ -54,3 +55,18 @@ def test_an_unknown_op():
     with pytest.raises(dnnc.Error, match="did you mean 'softmax'"):
         _ = ops.sofmax
     assert not hasattr(ops, "sofmax")
+
+
+def test_a_tensor_whose_memory_was_freed():
+    x = randn(1000)
+    ops.relu(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(dnnc.Error, match="no memory"):
+        ops.relu(x)
+
+
+def test_forward_mode_is_refused():
+    x = randn(3)
+    ops.exp(x)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(dnnc.Error, match="forward-mode"):
+        ops.exp(torch.autograd.forward_ad.make_dual(x, x))

@@ -132,3 +132,9 @@ def test_tune_then_bench(command):
 def test_examples(command, path):
     dims = " ".join(f"--dim {name}=1" for name in dnnc.load(path).entry.dim_names)
     assert command(f"run {path} {dims} --check")[0] == 0
+
+
+def test_weights_are_not_overwritten(command):
+    safetensors.torch.save_file({"n": torch.tensor(2, dtype=torch.int8)}, "m.safetensors")
+    assert command("run m.dnn --dim B=2 -o m.safetensors")[0] == 2
+    assert list(safetensors.torch.load_file("m.safetensors")) == ["n"]

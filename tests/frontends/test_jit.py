@@ -1,9 +1,17 @@
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_matches, assert_same, randn, tensor
 
 import dnnc
+
+
+class Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
 
 
 @pytest.mark.parametrize(
@@ -19,6 +27,10 @@ import dnnc
         lambda x, y: (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt() * y,
         lambda x, y: x.sum() + x.amax((0, 2)).prod() + x.logsumexp(1).min() + y.norm() + y.abs().pow(1.5).mean(),
         lambda x, y: F.linear(x, x[0], y[:4]).relu() @ x + (x @ y).sum(),
+        lambda x, y: x.std(1) + sum(torch.var_mean(x, 1, correction=0)) * y + (x > 1).any(1) + (y < 9).all(),
+        lambda x, y: F.glu(x) * F.threshold(y, 0.1, 2)[:3] + torch.addcmul(x, x, y).lerp(y, 0.3).unbind(0)[1][:, 3:],
+        lambda x, y: 2**x + y.abs().log2() + x.trunc() + x.nan_to_num() + x.isnan() + F.mse_loss(x[0, 0], y),
+        lambda x, y: (x * y).add_(1).relu_() + torch.arange(1, 13, 2, device=x.device) + y[0].softmax(0),
         lambda x, y: x.max(1).values * y + x.argmin(1),
         lambda x, y: x.transpose(0, 2).reshape(6, -1).t().unsqueeze(0).expand(2, -1, -1) * y,
         lambda x, y: x.permute(2, 0, 1).flatten(1)[1:, ::2].contiguous() + y[-1],
@@ -92,7 +104,8 @@ def test_no_grad_inside():
     def function(x):
         with torch.no_grad():
             frozen = x * 2
-        return x * frozen
+            square = dnnc.ops.square(x) if x.dtype == torch.float else x.square()
+        return x * frozen * square
 
     assert_matches(dnnc.jit(function), function, randn(4))
 
@@ -109,11 +122,56 @@ def test_out_and_nesting():
         (lambda x: x if x.sum() > 0 else -x, "use torch.where"),
         (lambda x: x.cumsum(0), "cannot compile aten.cumsum"),
         (lambda x: x.add_(1), "in place"),
+        (lambda x: (x * 2)[0].add_(1), "in place"),
+        (lambda x: Rounded.apply(x), "autograd.Function"),
+        (lambda x: x.tolist(), "cannot read"),
         (lambda x: x + x.T, "broadcast"),
-        (lambda x: torch.div(x, 2, rounding_mode="floor"), "with these arguments"),
+        (lambda x: torch.div(x, 2, rounding_mode="floor"), "only true division"),
         (lambda x: dnnc.ops.softmax(x, axis=5), "out of range"),
     ],
 )
 def test_mistakes_point_at_the_users_line(function, message):
-    with pytest.raises(dnnc.Error, match=rf"(?s)test_jit.py:\d+:\d+: .*{message}.*\n.*lambda x: "):
+    with pytest.raises(dnnc.Error, match=rf"(?s)test_jit.py:\d+:\d+: .*{message}.*\n.*(lambda x: |x.round)"):
         dnnc.jit(function)(randn(2, 3))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.max(0).values, lambda x: x.clamp_min(0), lambda x: x.clamp_max(6), F.relu6, torch.relu]
+)
+def test_gradients_at_ties_and_bounds(function):
+    assert_matches(dnnc.jit(function), function, tensor([0, 6, 6, 3]))
+
+
+def test_integers_stay_exact_and_constants_truncate():
+    def function(x):
+        return F.pad(x, (1, 0)), x.masked_fill(x < 0, 2.7), torch.full_like(x, 2.7), (x.clamp(max=101)) ** 5
+
+    x = tensor([2**24 + 1, -1], torch.long)
+    torch.testing.assert_close(dnnc.jit(function)(x), function(x))
+
+
+def test_a_module_is_traced_again_when_it_changes():
+    class Switch(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (2 if self.training else 1)
+
+    module, x = Switch(3, 3, device=DEVICE), randn(2, 3)
+    jitted = dnnc.jit(module)
+    for change in (module.eval, lambda: module.load_state_dict(Switch(3, 3, device=DEVICE).state_dict(), assign=True)):
+        jitted(x)
+        change()
+        torch.testing.assert_close(jitted(x), module(x))
+
+
+def test_contiguous_and_pickling():
+    assert dnnc.jit(lambda x: x.contiguous())(randn(3, 4).T).is_contiguous()
+    assert pickle.loads(pickle.dumps(dnnc.jit(torch.relu)))(tensor([-1])).item() == 0
+
+
+def test_inference_mode():
+    def function(x, w):
+        return F.linear(x, w).softmax(-1).flatten().to(torch.half), torch.max(x, w), x.contiguous().square()
+
+    with torch.inference_mode():
+        x, w = randn(3, 3), randn(3, 3)
+        torch.testing.assert_close(dnnc.jit(function)(x, w), function(x, w))

@@ -43,3 +43,17 @@ def test_division_by_a_shared_value_is_correctly_rounded(divisor):
 def test_a_declared_f32_is_rounded_before_it_is_added():
     x = tensor([1 + 2**-12])
     assert_same(compiled("%x: f32[1]", "%p = mul(%x, %x) %y = sub(%p, 1)")(x), [2**-11])
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: ops.max(x, -INF),
+        lambda x: ops.clip(x, 0.5, 1e10),
+        lambda x: ops.select(x, 0.0, 1),
+        lambda x: ops.accumulate(0, x, scale=1.0, dtype="s32"),
+        lambda x: ops.slice(ops.pad(x, [0], [1], -INF), 0, 0, 1),
+    ],
+)
+def test_a_float_constant_does_not_round_integers(op):
+    assert_same(op(tensor([2**24 + 1], torch.int32)), [2**24 + 1])

@@ -70,3 +70,8 @@ def test_integers_are_exact_and_saturate():
 def test_alignment_is_not_assumed():
     x, total = tensor(range(1025), torch.half), compiled("%x: f16[N]", "%y = reduce(%x, kind = sum, axes = [0]) : f32")
     assert (total(x).item(), total(x[1:]).item()) == (524800, 524800)
+
+
+def test_integers_over_nothing_give_their_own_limits():
+    assert_same(ops.reduce(randn(1, 0) > 0, "max", 1), [[False]])
+    assert_same(ops.reduce(randn(1, 0).byte(), "min", 1, dtype="s32"), [[255]])

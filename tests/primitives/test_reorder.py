@@ -81,3 +81,8 @@ def test_layouts_through_ops():
 def test_a_result_keeps_its_source_order_by_default():
     x = randn(2, 5, 3, 4).contiguous(memory_format=torch.channels_last)
     assert ops.softmax(x, 1).stride() == ops.add(randn(5, 1, 1), x).stride() == x.stride()
+
+
+def test_f64_is_rounded_once():
+    x = tensor([1 + 2**-11 + 2**-40, 1 + 2**-11, -1 - 3 * 2**-11 + 2**-40, 1e300, 1e-300], torch.double)
+    assert_same(ops.reorder(x, dtype="f16"), [1 + 2**-10, 1, -1 - 2**-10, INF, 0])

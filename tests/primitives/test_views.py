@@ -40,3 +40,15 @@ def test_a_reshape_that_depends_on_the_call():
     assert function(randn(12)).shape == (4, 3)
     with pytest.raises(dnnc.Error, match=r"2:8: cannot reshape \[10\]"):
         function(randn(10))
+
+
+def test_iota():
+    assert_same(ops.iota([2, 3], -1), [[0, 1, 2]] * 2)
+
+
+def test_many_tangled_views():
+    expected = x = randn(4, 6)
+    for _ in range(40):
+        expected = expected.T.reshape(4, 6)
+    chain = " |> transpose(order = [1, 0]) |> reshape(shape = [4, 6])" * 40
+    assert_same(compiled("%x: f32[4, 6]", f"%y = reorder(%x){chain}")(x), expected)

@@ -30,3 +30,11 @@ def test_random_inputs_are_seeded():
     function = compiled("%x: bf16[9]", "%y = abs(%x)")
     assert torch.equal(*inputs_for(function, 1), *inputs_for(function, 1))
     assert not torch.equal(*inputs_for(function, 1), *inputs_for(function, 2))
+
+
+def test_a_result_that_cancels_to_zero():
+    body = "%mean = reduce(%x, kind = mean, axes = [1]) %y = sub(%x, %mean) |> reduce(kind = sum, axes = [1])"
+    function = compiled("%x: f32[64, 64]", body)
+    y = function(*(tensors := inputs_for(function)))
+    assert errors_against_float64(function, tensors, y)[0] <= 1
+    assert errors_against_float64(function, tensors, y + 1e-4)[0] > 1

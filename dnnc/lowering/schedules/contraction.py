@@ -181,5 +181,7 @@ def _estimate(region: Region, config: Config, dots: Sequence[Dot], depth: int) -
     busy = math.ceil(blocks / multiprocessors) * (
         steps * (max(multiplying, loading, waiting) + 0.1 * loading + 0.02) + epilogue
     )
+    if config.stages == 2 and not any(map(is_plain, dots)):
+        busy *= 1.4  # tensor cores then wait for each step's loads
     partials = 0 if config.pieces == 1 else 3 + 8 * blocks * height * width * len(dots) / _BYTES_PER_US
     return max(busy, sum(access.bytes for access in region.accesses) / _BYTES_PER_US + 0.1 * busy) + partials

@@ -1,0 +1,104 @@
+"""Records the ATen ops that PyTorch code dispatches."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dnnc.ops as ops
+from dnnc.api.recording import Recorder, StandIn, caller_location
+from dnnc.errors import Error
+from dnnc.frontends.aten import RULES
+
+
+class Tracer(TorchDispatchMode):
+    """An op with no rule is taken apart by PyTorch's own decomposition, where it has one."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recorder = recorder
+        self._decomposing: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        try:
+            return self._record(op, args, kwargs or {})
+        except Error as error:
+            error.location = error.location or caller_location()
+            raise
+
+    def _record(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if name in ("_local_scalar_dense", "is_nonzero"):
+            raise Error("a jitted function cannot read a tensor's value in Python; use torch.where to choose by it")
+        # Only the forward of an autograd.Function runs with forward-mode gradients off.
+        if self.recorder.takes_gradients and not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            raise Error("dnnc.jit cannot follow a torch.autograd.Function; state its gradient with detach()")
+        if name == "lift_fresh":
+            return args[0]
+        if op._schema.is_mutable:
+            return self._update(op, args, kwargs)
+        # In inference mode, composite ops such as max(a, b) arrive whole.
+        if name not in RULES or op._can_decompose():
+            return self._decompose(op, args, kwargs)
+        metas, options = pytree.tree_map_only(torch.Tensor, _meta, (args, kwargs))
+        try:
+            expected = op(*metas, **{key: "meta" if key == "device" else value for key, value in options.items()})
+        except (RuntimeError, IndexError) as error:
+            raise Error(f"{name}: {error}") from None
+        try:
+            inspect.signature(RULES[name]).bind(*args, **kwargs, to=expected)
+        except TypeError:
+            raise Error(f"dnnc.jit cannot compile {op} with these arguments") from None
+        results = pytree.tree_map(self._with_strides, expected, RULES[name](*args, **kwargs, to=expected))
+        for tensor in [args[0], *pytree.tree_leaves(results)] if op.is_view else ():
+            if isinstance(tensor, StandIn):
+                tensor.is_aliased = True
+        return results
+
+    def _decompose(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._decomposing.append(op)
+        try:
+            with self:
+                result = op.decompose(*args, **kwargs)
+                if result is NotImplemented and op in _decompositions():
+                    result = _decompositions()[op](*args, **kwargs)
+            if result is NotImplemented:
+                raise Error(f"dnnc.jit cannot compile {self._decomposing[0]}")
+            return result
+        finally:
+            self._decomposing.pop()
+
+    def _update(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """`y += 1` names a new value `y`, which is the same thing if nothing else can see the old one."""
+        name, target = op.overloadpacket.__name__, args[0]
+        plain = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), op._overloadname, None)
+        if not name.endswith("_") or plain is None or not isinstance(target, StandIn) or target.is_aliased:
+            raise Error(
+                f"a jitted function may change in place only what it made and has no view of, unlike {name} here"
+            )
+        result = self._record(plain, args, kwargs)
+        if result.shape != target.shape or (self.recorder.takes_gradients and not torch.is_grad_enabled()):
+            raise Error(f"dnnc.jit cannot compile this use of {name}; return a new tensor")
+        target.value = ops.reorder(result, dtype=target.dtype).value
+        return target
+
+    def _with_strides(self, expected: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """PyTorch's choice between a view and a copy depends on them."""
+        return self.recorder.stand_in(self.recorder.name_of(value), expected.stride())
+
+
+@cache
+def _decompositions() -> Mapping[Any, Any]:
+    from torch._decomp import core_aten_decompositions  # slow to build, and most functions need none
+
+    return dict(core_aten_decompositions())
+
+
+def _meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
