@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from dnnc.ir import expr
 from dnnc.lowering.region import Region
@@ -64,16 +66,22 @@ def search(
             break
         lowered = {config: lower(region, config) for config in _next_batch(untried, timings)}
         untried = [config for config in untried if config not in lowered]
-        launchers([launch.kernel for launches in lowered.values() for launch in launches], device)
+        with contextlib.suppress(OutOfResources):
+            launchers([launch.kernel for launches in lowered.values() for launch in launches], device)
         for done, (config, launches) in enumerate(lowered.items(), start + 1):
-            run = partial(Launches(launches, buffers, sizes, device), *tensors.values())
+            on_progress(done, total)
+            try:
+                run = partial(Launches(launches, buffers, sizes, device), *tensors.values())
+            except OutOfResources:
+                if config == legal[0]:
+                    raise
+                continue
             for buffer in written:
                 tensors[buffer].fill_(float("nan") if buffer.dtype.is_float else done % 2)
             run()
             expected = expected or [tensors[buffer].clone() for buffer in written]
             if all(tolerance.error(tensors[b], want, b.dtype) <= 1 for b, want in zip(written, expected, strict=True)):
                 runs[config], timings[config] = run, timer.microseconds(run, 5)
-            on_progress(done, total)
     default = legal[0]
     finals = {c: timer.microseconds(runs[c]) for c in [default, *sorted(timings, key=timings.__getitem__)[:_FINALISTS]]}
     best = min(finals, key=lambda config: finals[config] * (1 if config == default else 1 + _NOISE))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import column, contraction, pointwise, recurrence, reduction, row, staged, window
+from dnnc.lowering.schedules import column, contraction, pointwise, recurrence, reduction, row, sharding, staged, window
 from dnnc.lowering.schedules.config import Config
 
 __all__ = ["Config", "build", "ranked_configs"]
@@ -23,7 +23,7 @@ _BUILDERS = {
 def ranked_configs(region: Region) -> list[Config]:
     """Every legal config, the most promising first. The shape of the computation picks the schedule."""
     if region.recurrence:
-        estimates = recurrence.configs(region)
+        estimates = sharding.configs(region)
     elif region.matrix:
         estimates = contraction.configs(region)
     elif region.group.spaces:

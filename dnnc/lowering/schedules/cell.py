@@ -52,6 +52,11 @@ class Cell:
         reduced = {node.operands[0] for node in self.nodes if isinstance(node, Reduce)}
         return whole - moved - reduced
 
+    def siblings(self, node: Dot) -> list[Dot]:
+        """The products that a block wants at its own columns, and that share this one's left factor."""
+        alike = (x for x in self.products if (x.operands[0], x.shape) == (node.operands[0], node.shape))
+        return [x for x in alike if x is node or self.is_computed_in_place(x)]
+
     def is_computed_in_place(self, node: Node) -> bool:
         whole, moved = self._needs
         return node.shape[:1] == (self.batch,) and (node in whole or node not in moved)

@@ -30,7 +30,7 @@ def configs(region: Region) -> Estimates:
 
 
 def tilings(region: Region, schedule: str, unroll: tuple[int, ...], overhead: float) -> Estimates:
-    run = math.prod(unroll)
+    run, runs = math.prod(unroll), dict(zip(region.kept, unroll, strict=True))
     extents = dict(zip(region.kept, _lane_extents(region, unroll), strict=True))
     is_crossed = _crossing(region, unroll) is not None
     for count in (1, 3) if is_crossed else (1,):
@@ -38,19 +38,16 @@ def tilings(region: Region, schedule: str, unroll: tuple[int, ...], overhead: fl
         sizes = [expr.product(extents[axis] for axis in band) for band in bands]
         # A run-time size does not limit the tile, so that one kernel serves them all.
         limits = [next_power_of_two(size) if isinstance(size, int) else 1 << 14 for size in sizes]
-        for warps, per_thread in itertools.product((4, 8, 16), (1, 2, 4, 8, 16, 32)):
+        for warps, per_thread in itertools.product((4, 8, 16), (1, 2, 4, 8, 16, 32, 64)):
             if per_thread > 1 and (per_thread * run > 64 or per_thread * run * region.ops > MOST_UNROLLED_OPS):
                 continue
             repeats = 0.06 * math.log2(per_thread) * (run > 1)
             for lanes in _tiles(warps * 32 * per_thread, limits):
                 # A flat walk gathers across a crossing, so only what one warp reads at once is contiguous.
                 together = [min(lanes[0], _WARP_VECTOR)] if count == 1 and is_crossed else lanes
-                reach = cost.reach(
-                    region, zip(bands, together, strict=True), dict(zip(region.kept, unroll, strict=True))
-                )
-                padding = math.prod(
-                    cost.padding(size, n) for size, n in zip(sizes, lanes, strict=True) if isinstance(size, int)
-                )
+                reach = cost.reach(region, zip(bands, together, strict=True), runs)
+                fixed = ((size, n) for size, n in zip(sizes, lanes, strict=True) if isinstance(size, int))
+                padding = math.prod(itertools.starmap(cost.padding, fixed))
                 config = Config(schedule, warps, lanes, unroll)
                 footprint = cost.Footprint(reach, math.prod(lanes) * run, padding, overhead=overhead + repeats)
                 yield config, cost.estimate(region, config, footprint)

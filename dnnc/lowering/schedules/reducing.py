@@ -90,7 +90,7 @@ class Rows:
             elements=elements,
             padding=padding,
             steps=steps * sweeps if steps > 1 else 1,
-            passes=1 + rereads / (4 if stays_cached else 1),
+            passes=1 + rereads / (1.5 if stays_cached else 1),
             kernels=2 if config.lag else len(self.stages) + 1 if pieces > 1 else 1,
             overhead=overhead,
         )
