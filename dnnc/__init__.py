@@ -1,6 +1,6 @@
 """dnnc compiles graphs of DNN primitives to fused Triton kernels."""
 
-from dnnc import ops
+from dnnc import nn, ops
 from dnnc.api.compiled import Compiled, compile
 from dnnc.api.eager import Typed
 from dnnc.api.loading import load, parse
@@ -20,6 +20,7 @@ __all__ = [
     "interpret",
     "jit",
     "load",
+    "nn",
     "ops",
     "parse",
     "tune",

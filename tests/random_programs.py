@@ -1,4 +1,4 @@
-"""Seeded random programs over every streaming primitive, with odd shapes, layouts and named dims."""
+"""Seeded random programs over the streaming primitives and matmul, with odd shapes, layouts and named dims."""
 
 import math
 from string import ascii_lowercase
@@ -23,7 +23,9 @@ class RandomProgram:
         self.named = {size: f"N{size}" for size in shape if size > 1 and random.random() < 0.3}
         latest = self.statement(f"reorder({self.parameter(shape)})", shape)
         for _ in range(random.randint(1, 6)):
-            step = random.choice([self.unary, self.binary, self.binary, self.reduce, self.softmax, self.lrn, self.view])
+            step = random.choice(
+                [self.unary, self.binary, self.binary, self.reduce, self.softmax, self.lrn, self.view, self.matmul]
+            )
             latest = step(latest if random.random() < 0.8 else random.choice(list(self.shapes)))
         extra = random.sample(list(self.shapes), random.choice([0, 0, 1, 2]))
         results = [self.result(value) if random.random() < 0.7 else value for value in [latest, *extra]]
@@ -93,6 +95,15 @@ class RandomProgram:
         window = [self.random.randint(0, 2), self.random.randint(0, 2)]
         calls = f"lrn({x}, size = 3, alpha = 0.5, beta = 0.75, k = 1, region = {region}, window = {window})"
         return self.statement(calls, self.shapes[x])
+
+    def matmul(self, x):
+        *stack, _, depth = [1, *self.shapes[x]]
+        if depth > 130 or len(self.shapes[x]) < 2:
+            return self.unary(x)
+        width = self.random.choice(SIZES[:10])
+        stack = [size if self.random.random() < 0.3 else 1 for size in stack[1:]]
+        calls = f"matmul({x}, {self.parameter([*stack, depth, width])}) |> mul(0.2)"
+        return self.statement(calls, [*self.shapes[x][:-1], width])
 
     def view(self, x):
         shape = self.shapes[x]

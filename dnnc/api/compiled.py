@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo  # unlike the public one, it imports Dynamo only when called
 from torch.autograd import forward_ad
 
 from dnnc.api import arguments
@@ -15,7 +16,7 @@ from dnnc.errors import Error, located, unknown
 from dnnc.ir.expr import Symbol, Unresolved
 from dnnc.ir.graph import Graph
 from dnnc.ir.printer import print_graph, print_item
-from dnnc.ir.program import Function, Module
+from dnnc.ir.program import MAX_RANK, Function, Module
 from dnnc.passes.expand import expand
 from dnnc.passes.hoist import hoist
 from dnnc.runtime import transfer
@@ -35,6 +36,12 @@ def compile(program: Module | Function) -> Compiled:
     function = program.entry if isinstance(program, Module) else program
     names = {parameter.name.text for parameter in function.parameters}
     return Compiled(function).bind(**{name: x for name, x in function.module.weights.items() if name in names})
+
+
+@_disable_dynamo
+def outside_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Breaks torch.compile's graph, so that it does not trace the compiler itself."""
+    return function(*args, **kwargs)
 
 
 class Compiled:
@@ -63,6 +70,8 @@ class Compiled:
         return Compiled, (self.function, self._bound)
 
     def __call__(self, /, *args: torch.Tensor, out: Any = None, **kwargs: torch.Tensor) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_dynamo(self, *args, out=out, **kwargs)
         tensors: Sequence[torch.Tensor] = args
         if kwargs or len(args) != len(self.parameters):
             tensors = arguments.in_order(self.function, self.parameters, args, kwargs)
@@ -124,8 +133,8 @@ class Compiled:
             except Error:
                 if len(values) == len(dims):
                     raise
-                # Sizes that differ as expressions may be equal in this call.
-                constants = set(dims)
+                # Sizes that differ as expressions may be equal in this call. Widths go first, and batches last.
+                constants = constants | {next(name for name in _innermost_first(self.function) if name not in values)}
 
     def _prepare(
         self, tensors: Sequence[torch.Tensor], outs: Sequence[Any]
@@ -166,3 +175,13 @@ class Compiled:
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()  # later calls may come on other streams
         return self._graphs[graph], self._constants[key]
+
+
+def _innermost_first(function: Function) -> list[str]:
+    """A name that is a last dim somewhere is a width; one that always leads is a batch."""
+    depths = dict.fromkeys(function.dim_names, MAX_RANK)
+    for parameter in function.parameters:
+        for depth, dim in enumerate(reversed(parameter.type.dims or ())):
+            if isinstance(dim, str):
+                depths[dim] = min(depths[dim], depth)
+    return sorted(depths, key=depths.__getitem__)

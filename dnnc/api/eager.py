@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dnnc.api.autograd import remember
-from dnnc.api.compiled import Compiled
+from dnnc.api.compiled import Compiled, outside_dynamo
 from dnnc.api.recording import ACTIVE, Recorder, caller_location
 from dnnc.errors import Error, unknown
 from dnnc.ir import dtypes
@@ -93,6 +93,8 @@ def _make(primitive: Primitive) -> Callable[..., Any]:
     def op(
         *args: Any, dtype: Any = None, layout: Any = None, device: Any = None, out: Any = None, **kwargs: Any
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_dynamo(op, *args, dtype=dtype, layout=layout, device=device, out=out, **kwargs)
         try:
             if recorder := ACTIVE.get():
                 if out is not None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import linecache
 import numbers
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -37,7 +38,7 @@ from dnnc.runtime.devices import default_device
 
 ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
-_LIBRARIES = (Path(__file__).parents[1], Path(torch.__file__).parent)
+_LIBRARIES = (Path(__file__).parents[1], Path(torch.__file__).parent, Path(contextlib.__file__))
 _compiled: dict[str, Compiled] = {}
 
 
@@ -75,10 +76,10 @@ class StandIn(torch.Tensor):
 
 
 class Recorder:
-    def __init__(self, name: str) -> None:
-        self.name, self.takes_gradients = name, torch.is_grad_enabled()
+    def __init__(self, name: str, device: torch.device | None = None) -> None:
+        self.name, self.takes_gradients, self._device = name, torch.is_grad_enabled(), device
         self.tensors: list[torch.Tensor] = []
-        """The real tensor of each parameter."""
+        """The real tensor of each parameter that has one."""
         self._parameters: list[Parameter] = []
         self._statements: list[Statement] = []
         self._scope = Scope(Module(), {})
@@ -86,14 +87,38 @@ class Recorder:
 
     def parameter(self, wanted: str, tensor: torch.Tensor, declared: Type = Type()) -> StandIn:
         require_tensor(tensor, wanted)
-        dims = tuple(tensor.shape) if declared.dims is None else declared.dims
-        declared = replace(declared, dtype=declared.dtype or dtypes.from_torch(tensor.dtype), dims=dims, location=None)
+        self.tensors.append(tensor)
+        self._device = self._device or tensor.device
+        if declared.dims is not None and declared.dims != tensor.shape:
+            return self.placeholder(wanted, declared.dims, tensor.dtype, declared)
+        return self.placeholder(wanted, tensor.shape, tensor.dtype, declared, tensor.stride())
+
+    def placeholder(
+        self,
+        wanted: str,
+        shape: Sequence[int | str],
+        dtype: torch.dtype,
+        declared: Type = Type(),
+        strides: Sequence[int] | None = None,
+    ) -> StandIn:
+        declared = replace(declared, dtype=declared.dtype or dtypes.from_torch(dtype), dims=tuple(shape), location=None)
         self._parameters.append(parameter := Parameter(self._fresh(wanted), declared))
         self._scope.declare(parameter)
-        self.tensors.append(tensor)
-        stand_in = self.stand_in(parameter.name, tensor.stride() if dims == tensor.shape else None)
+        stand_in = self.stand_in(parameter.name, strides)
         stand_in.is_aliased = True
         return stand_in
+
+    def nested(self, name: str) -> Recorder:
+        """A recorder for a function that this one will take as an argument."""
+        return Recorder(f"{name}{len(self._scope.module)}", self._device)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = ACTIVE.set(self)
+        try:
+            yield
+        finally:
+            ACTIVE.reset(token)
 
     def name_of(self, tensor: torch.Tensor) -> ValueName:
         """A real tensor that the code found by itself, a weight say, becomes a further parameter."""
@@ -107,7 +132,7 @@ class Recorder:
 
     def stand_in(self, name: ValueName, strides: Sequence[int] | None = None) -> StandIn:
         node = self._scope.values[name.text]
-        device = self.tensors[0].device if self.tensors else default_device()
+        device = self._device or default_device()
         shape = [int(extent) for extent in node.shape]
         tensor: StandIn = StandIn._make_wrapper_subclass(
             StandIn, shape, strides, dtype=node.dtype.storage, device=device
@@ -115,23 +140,26 @@ class Recorder:
         tensor.value = name
         return tensor
 
-    def record(self, op: str, arguments: Mapping[str, Any], declared: Type = Type()) -> list[StandIn]:
+    def record(self, op: str, arguments: Mapping[str, Any], declared: Type = Type(), count: int = 0) -> list[StandIn]:
+        """`count` is the number of results, for an op where that varies."""
         given = [Argument(name, self._argument(name, value)) for name, value in arguments.items() if value is not None]
-        results = tuple(self._fresh(op + "_" * which) for which in range(PRIMITIVES[op].results))
+        results = tuple(self._fresh(op + "_" * which) for which in range(count or PRIMITIVES[op].results))
         statement = Statement(results, (Call(Word(op), tuple(given)),), declared)
         self._scope.run(statement)
         self._statements.append(statement)
         return list(map(self.stand_in, results))
 
-    def finish(self, results: Sequence[torch.Tensor]) -> Compiled:
+    def function(self, results: Sequence[torch.Tensor]) -> Function:
         """Dims become names, so that other sizes find the same kernels."""
-        returns = tuple(map(self.name_of, results))
-        function = Function(
-            FunctionName(self.name), tuple(self._parameters), tuple(self._statements), returns, Module()
+        returns, name = tuple(map(self.name_of, results)), FunctionName(self.name)
+        return _with_named_dims(
+            Function(name, tuple(self._parameters), tuple(self._statements), returns, self._scope.module)
         )
-        general = _with_named_dims(function)
-        if (text := str(general)) not in _compiled:
-            _compiled[text] = Compiled(general)
+
+    def finish(self, results: Sequence[torch.Tensor]) -> Compiled:
+        function = self.function(results)
+        if (text := "".join(map(str, function.with_callees()))) not in _compiled:
+            _compiled[text] = Compiled(function)
         return _compiled[text]
 
     def _fresh(self, wanted: str) -> ValueName:
@@ -149,6 +177,9 @@ class Recorder:
                 with torch.enable_grad():
                     (value,) = self.record("detach", {"x": value})
             return self.name_of(value)
+        if isinstance(value, Function):
+            self._scope.module.functions[value.name.text] = value
+            return value.name
         if isinstance(value, str | bool):
             return Word(value) if isinstance(value, str) else value
         if isinstance(value, numbers.Real):

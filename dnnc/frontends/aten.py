@@ -220,8 +220,9 @@ RULES |= dict.fromkeys(["mm", "bmm", "mv", "dot"], _direct("matmul"))
 
 @_rule("addmm", "baddbmm")
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1, to: Tensor) -> Any:
-    product = ops.mul(ops.matmul(a, b, dtype=_wide(to)), alpha)
-    return ops.accumulate(product, bias, beta, dtype=to.dtype) if beta else ops.reorder(product, dtype=to.dtype)
+    product = ops.matmul(a, b, dtype=_wide(to))
+    product = product if alpha == 1 else ops.mul(product, alpha)
+    return RULES["add"](product, bias, beta, to=to) if beta else ops.reorder(product, dtype=to.dtype)
 
 
 def _softmax(op: str) -> Rule:
@@ -326,10 +327,23 @@ def _select(x: Tensor, dim: int, index: int, *, to: Tensor) -> Any:
     return ops.reshape(ops.slice(x, dim, index, index + 1 or None), to.shape)
 
 
-@_rule("split", "split_with_sizes")
+@_rule("split", "split_with_sizes", "unsafe_split")
 def _split(x: Tensor, _: Any, dim: int = 0, *, to: Sequence[Tensor]) -> Any:
     sizes = [part.shape[dim] for part in to]
     return [ops.slice(x, dim, sum(sizes[:at]), sum(sizes[: at + 1])) for at in range(len(sizes))]
+
+
+@_rule("cat")
+def _cat(parts: Sequence[Tensor], dim: int = 0, *, to: Tensor) -> Any:
+    def along(amount: int) -> list[int]:
+        return [amount * (axis == dim % to.dim()) for axis in range(to.dim())]
+
+    result, start = ops.broadcast(0, to.shape, dtype=to.dtype), 0
+    for part in (part for part in parts if part.numel()):
+        placed = ops.pad(part, along(start), along(to.shape[dim] - start - part.shape[dim]), dtype=to.dtype)
+        result = ops.select(result, placed, ops.lt(ops.iota(to.shape, dim), start)) if start else placed
+        start += part.shape[dim]
+    return result
 
 
 @_rule("constant_pad_nd")

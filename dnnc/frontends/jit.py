@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from dnnc.api.autograd import remember
-from dnnc.api.compiled import Compiled
+from dnnc.api.compiled import Compiled, outside_dynamo
 from dnnc.api.eager import Typed, call_key
 from dnnc.api.recording import ACTIVE, Recorder, caller_location
 from dnnc.errors import Error
@@ -53,6 +53,8 @@ class Jitted:
         return name if getattr(inspect.getmodule(self._function), name, None) is self else (Jitted, (self._function,))
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_dynamo(self, *args, out=out, **kwargs)
         if ACTIVE.get():
             return self._function(*args, **kwargs)
         if not kwargs and all(isinstance(argument, torch.Tensor) for argument in args):
@@ -86,12 +88,14 @@ class Jitted:
 
         args = [stand_ins(names[min(position, len(names) - 1)], value) for position, value in enumerate(args)]
         kwargs = {name: stand_ins(name, value) for name, value in kwargs.items()}
-        given, token = len(recorder.tensors), ACTIVE.set(recorder)
+        given, was_caching = len(recorder.tensors), torch.is_autocast_cache_enabled()
+        # Autocast's cache would hand the trace a weight's stale copy, or keep a traced one for later.
+        torch.set_autocast_cache_enabled(False)
         try:
-            with Tracer(recorder):
+            with recorder.active(), Tracer():
                 results, structure = pytree.tree_flatten(self._function(*args, **kwargs))
         finally:
-            ACTIVE.reset(token)
+            torch.set_autocast_cache_enabled(was_caching)
         if not results or not all(isinstance(result, torch.Tensor) for result in results):
             raise Error(f"{recorder.name} must return a tensor, or tuples, lists and dicts of tensors")
         return _Trace(recorder.finish(results), recorder.tensors[given:], structure)

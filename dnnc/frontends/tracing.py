@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,18 +11,24 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dnnc.ops as ops
-from dnnc.api.recording import Recorder, StandIn, caller_location
+from dnnc.api.recording import ACTIVE, Recorder, StandIn, caller_location
 from dnnc.errors import Error
 from dnnc.frontends.aten import RULES
+from dnnc.frontends.decompositions import decompositions
 
 
 class Tracer(TorchDispatchMode):
-    """An op with no rule is taken apart by PyTorch's own decomposition, where it has one."""
+    """An op with no rule is taken apart by its decomposition, where it has one."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.recorder = recorder
         self._decomposing: list[Any] = []
+
+    @property
+    def recorder(self) -> Recorder:
+        recorder = ACTIVE.get()
+        assert recorder is not None
+        return recorder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         try:
@@ -66,8 +71,8 @@ class Tracer(TorchDispatchMode):
         try:
             with self:
                 result = op.decompose(*args, **kwargs)
-                if result is NotImplemented and op in _decompositions():
-                    result = _decompositions()[op](*args, **kwargs)
+                if result is NotImplemented and op in decompositions():
+                    result = decompositions()[op](*args, **kwargs)
             if result is NotImplemented:
                 raise Error(f"dnnc.jit cannot compile {self._decomposing[0]}")
             return result
@@ -91,13 +96,6 @@ class Tracer(TorchDispatchMode):
     def _with_strides(self, expected: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """PyTorch's choice between a view and a copy depends on them."""
         return self.recorder.stand_in(self.recorder.name_of(value), expected.stride())
-
-
-@cache
-def _decompositions() -> Mapping[Any, Any]:
-    from torch._decomp import core_aten_decompositions  # slow to build, and most functions need none
-
-    return dict(core_aten_decompositions())
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

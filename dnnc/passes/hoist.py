@@ -6,7 +6,7 @@ from collections.abc import Set
 from dataclasses import replace
 
 from dnnc.ir.expr import product, symbols
-from dnnc.ir.graph import Custom, Dot, Graph, Input, Iota, Map, Node, Output, Pick, topological
+from dnnc.ir.graph import Custom, Dot, Graph, Input, Iota, Map, Node, Output, Pick, Scan, topological
 
 
 def hoist(graph: Graph, bound: Set[str]) -> tuple[Graph, Graph]:
@@ -35,7 +35,9 @@ def hoist(graph: Graph, bound: Set[str]) -> tuple[Graph, Graph]:
 
 
 def _is_symbolic(node: Node) -> bool:
-    return bool(symbols(*node.shape, node.value if isinstance(node, Iota) else 0))
+    return bool(
+        symbols(*node.shape, node.value if isinstance(node, Iota) else node.steps if isinstance(node, Scan) else 0)
+    )
 
 
 def _is_worthwhile(node: Node, inputs: Set[Input]) -> bool:

@@ -1,0 +1,5 @@
+"""PyTorch modules that run on dnnc's kernels."""
+
+from dnnc.nn.recurrent import Recurrent
+
+__all__ = ["Recurrent"]

@@ -1,0 +1,116 @@
+"""Any PyTorch cell, run over time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from dnnc import ops
+from dnnc.api.recording import ACTIVE, caller_location
+from dnnc.errors import Error
+from dnnc.frontends.jit import Jitted
+from dnnc.runtime.compiler import Kernel
+from dnnc.runtime.devices import INTERPRETING
+
+
+class Recurrent(torch.nn.Module):
+    """Runs a module with `forward(x, state) -> state` over the steps of `xs`, as one persistent kernel.
+
+    With `outputs`, the cell returns `(y, state)`; without, `y` is the first tensor of the state. Inputs, outputs and
+    states may be tensors, or nested tuples and dicts of them. CPU tensors take a plain loop over the cell.
+    """
+
+    def __init__(
+        self, cell: torch.nn.Module, batch_first: bool = False, reverse: bool = False, outputs: bool = False
+    ) -> None:
+        super().__init__()
+        if not isinstance(cell, torch.nn.Module):
+            raise Error(f"a cell must be a torch.nn.Module, not a {type(cell).__name__}", caller_location())
+        self.cell, self.batch_first, self.reverse, self.outputs = cell, batch_first, reverse, outputs
+        self._compiled = Jitted(recurrent)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """What the last call launched, in order."""
+        return self._compiled.kernels
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}=True" for name in ("batch_first", "reverse", "outputs") if getattr(self, name))
+
+    def forward(self, xs: Any, state: Any, lengths: torch.Tensor | None = None) -> tuple[Any, Any]:
+        """Each step's output, and the last state. Past its length, a row keeps its state and puts out zeros."""
+        inputs, states = pytree.tree_leaves(xs), pytree.tree_leaves(state)
+        if not inputs or not states or not all(isinstance(x, torch.Tensor) for x in inputs + states):
+            raise Error("xs and state must be tensors, or tuples and dicts of them", caller_location())
+        if any(x.dim() < 2 or x.shape[:2] != inputs[0].shape[:2] for x in inputs):
+            raise Error("the first two dims of every input must be the same steps and batch", caller_location())
+        lengths = None if lengths is None else torch.as_tensor(lengths, device=inputs[0].device)
+        if self.batch_first:
+            xs = pytree.tree_map(_swap, xs)
+        run: Callable[..., Any] = _loop if inputs[0].is_cpu and not INTERPRETING.get() else self._compiled
+        ys, state = run(self.cell, xs, state, lengths, self.reverse, self.outputs)
+        return pytree.tree_map(_swap, ys) if self.batch_first else ys, state
+
+
+def recurrent(
+    cell: torch.nn.Module, xs: Any, state: Any, lengths: Any, reverse: bool, outputs: bool
+) -> tuple[Any, Any]:
+    """Runs under `jit`: records the cell as a function of its own, and a scan over it."""
+    outer = ACTIVE.get()
+    assert outer is not None
+    (inputs, input_tree), (states, state_tree) = pytree.tree_flatten(xs), pytree.tree_flatten(state)
+    inner = outer.nested("cell")
+    with inner.active():
+        x = [inner.placeholder("x", sequence.shape[1:], sequence.dtype) for sequence in inputs]
+        h = [inner.placeholder("state", initial.shape, initial.dtype) for initial in states]
+        y, following = _step(cell, pytree.tree_unflatten(x, input_tree), pytree.tree_unflatten(h, state_tree), outputs)
+        ys, output_tree = pytree.tree_flatten(y)
+        # Under autocast a cell may return another dtype than it was given.
+        kept = [ops.reorder(new, dtype=old.dtype) for new, old in zip(following, states, strict=True)]
+    options = {"inputs": inputs, "state": states, "weights": inner.tensors, "reverse": reverse, "lengths": lengths}
+    results = outer.record("scan", {"cell": inner.function([*kept, *ys]), **options}, count=len(ys) + len(states))
+    return pytree.tree_unflatten(results[: len(ys)], output_tree), pytree.tree_unflatten(results[len(ys) :], state_tree)
+
+
+def _loop(cell: torch.nn.Module, xs: Any, state: Any, lengths: Any, reverse: bool, outputs: bool) -> tuple[Any, Any]:
+    (states, state_tree), steps = pytree.tree_flatten(state), len(pytree.tree_leaves(xs)[0])
+    if steps == 0:
+        x = pytree.tree_map(lambda x: x.new_zeros(x.shape[1:]), xs)
+        return pytree.tree_map(lambda y: y[None][:0], _step(cell, x, state, outputs)[0]), state
+    ys = {}
+    for time in reversed(range(steps)) if reverse else range(steps):
+
+        def while_live(value: torch.Tensor, otherwise: Any = None, time: int = time) -> torch.Tensor:
+            if lengths is None:
+                return value
+            is_live = (time < lengths).view(-1, *[1] * (value.dim() - 1))
+            return torch.where(is_live, value, torch.zeros_like(value) if otherwise is None else otherwise)
+
+        x = pytree.tree_map(lambda x, time=time: while_live(x[time]), xs)
+        y, following = _step(cell, x, pytree.tree_unflatten(states, state_tree), outputs)
+        ys[time], states = pytree.tree_map(while_live, y), list(map(while_live, following, states))
+    stacked = pytree.tree_map(lambda *y: torch.stack(y), *(ys[time] for time in range(steps)))
+    return stacked, pytree.tree_unflatten(states, state_tree)
+
+
+def _step(cell: torch.nn.Module, x: Any, state: Any, outputs: bool) -> tuple[Any, list[torch.Tensor]]:
+    """The output, and the next state's tensors in the order of the given state's."""
+    returned = cell(x, state)
+    try:
+        y, following = returned if outputs else (None, returned)
+        tensors = pytree.tree_structure(state).flatten_up_to(following)
+    except (TypeError, ValueError):
+        tensors = []
+    if [getattr(new, "shape", None) for new in tensors] != [old.shape for old in pytree.tree_leaves(state)]:
+        wanted = "a pair of its output and a state" if outputs else "a state"
+        raise Error(
+            f"the cell must return {wanted} with the structure and shapes of the one it gets", caller_location()
+        )
+    return y if outputs else tensors[0], tensors
+
+
+def _swap(x: torch.Tensor) -> torch.Tensor:
+    return x.transpose(0, 1)
