@@ -43,4 +43,6 @@ def check_gradients(function, tensors):
             [b for _, b in pairs], doubles, [c.double() for c in cotangents], materialize_grads=True
         )
         for a, b in zip(got, expected, strict=True):
-            assert (a - b).norm() <= 1e-3 * b.norm() + 1e-4, function.function
+            defined = ~b.isnan()  # a norm has no derivative at 0: float64 autograd gives NaN, and dnnc a subgradient
+            assert a.isfinite().all(), function.function
+            assert (a - b)[defined].norm() <= 1e-3 * b[defined].norm() + 1e-4, function.function
