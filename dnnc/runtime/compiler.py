@@ -10,13 +10,14 @@ import types
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import get_cache_manager
 
 from dnnc.lowering import kernel as ir
 from dnnc.lowering.printer import print_kernel, triton_type
@@ -24,6 +25,7 @@ from dnnc.lowering.schedules import Config
 from dnnc.lowering.target import Target
 from dnnc.runtime import interpreter
 from dnnc.runtime.devices import CPU
+from dnnc.runtime.ptxas import avoid_miscompiles
 
 Launcher: TypeAlias = Callable[[int, int, Sequence[int]], None]
 """Takes the number of blocks, the stream, and the kernel's arguments, with pointers as integers."""
@@ -106,7 +108,12 @@ def _compile(kernel: Kernel) -> Any:
         GPUTarget("cuda", kernel.capability, 32),
         {"num_warps": kernel.warps, "launch_cooperative_grid": kernel.is_cooperative, **_OPTIONS},
     )
-    return triton.compile(ASTSource(function, signature, {}, hints), target=target, options=options)
+    build = partial(triton.compile, ASTSource(function, signature, {}, hints), target)
+    compiled = build(options)
+    if (ptx := avoid_miscompiles(compiled.asm["ptx"])) == compiled.asm["ptx"]:
+        return compiled
+    file = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest()).put(ptx, "mended.ptx")
+    return build(options | {"ir_override": file})
 
 
 @cache

@@ -91,6 +91,16 @@ def test_compiles(name, tensor, body, capability, choose):
         assert f".target sm_{capability}" in kernel.compile().asm["ptx"]
 
 
+@pytest.mark.parametrize("shape", [[20, 9], [24, 11], [64, 64]])
+def test_narrow_integer_arithmetic_is_not_left_packed_for_the_assembler(shape):
+    function = compiled(f"%x: u8{shape}", "%y = sub(%x, 7) |> mul(0.25) : f16")
+    (kernel,) = kernels_for(function, 90)
+    binary = kernel.compile()
+    assert "<2 x i16>" in binary.asm["llir"]
+    assert "16x2" not in binary.asm["sass"]
+    check(function)
+
+
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     ("hidden", "is_shared", "is_streamed"), [(32, False, False), (392, True, False), (4096, True, True)]
