@@ -91,6 +91,12 @@ def test_compiles(name, tensor, body, capability, choose):
         assert f".target sm_{capability}" in kernel.compile().asm["ptx"]
 
 
+@pytest.mark.parametrize(("shape", "is_kept"), [([999, 1024], True), ([1024, 999], True), ([1024, 1008], False)])
+def test_a_transpose_keeps_only_sectors_that_tiles_share_in_the_cache(shape, is_kept):
+    (kernel,) = kernels_for(compiled(f"%x: f16{shape}", "%y = reorder(%x) : {ba}"), 90)
+    assert ("evict_last" in kernel.source) == is_kept
+
+
 @pytest.mark.parametrize("shape", [[20, 9], [24, 11], [64, 64]])
 def test_narrow_integer_arithmetic_is_not_left_packed_for_the_assembler(shape):
     function = compiled(f"%x: u8{shape}", "%y = sub(%x, 7) |> mul(0.25) : f16")

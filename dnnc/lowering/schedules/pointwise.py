@@ -22,6 +22,7 @@ from dnnc.lowering.target import next_power_of_two
 MOST_UNROLLED_OPS = 4096
 _SHORT_AXIS = 7
 _WARP_VECTOR = 256
+_SECTOR_BYTES = 32
 
 
 def configs(region: Region) -> Estimates:
@@ -62,6 +63,8 @@ def build(region: Region, config: Config) -> list[Kernel]:
     counts = [expr.ceildiv(size, lanes) for size, lanes in zip(sizes, config.lanes, strict=True)]
     blocks = expr.product(counts)
     axes = [builder.axis(lanes) for lanes in config.lanes]
+    if len(bands) == 3 and _tiles_share_sectors(region, bands[1] + bands[2]):
+        builder.eviction = "evict_last"
 
     def compute(block: Size, is_whole: bool = False) -> None:
         starts: dict[Index, Size] = {}
@@ -145,6 +148,14 @@ def _bands(region: Region, unroll: tuple[int, ...], count: int) -> list[Band]:
     crossing = _crossing(region, unroll)
     assert crossing is not None
     return [tuple(axis for axis in region.kept if axis not in crossing), crossing[:1], crossing[1:]]
+
+
+def _tiles_share_sectors(region: Region, crossing: Band) -> bool:
+    """Rows that start inside a memory sector: L2 should keep it until the neighbouring tile has used its part."""
+    return any(
+        max(region.stride(access, axis) for axis in crossing) * access.buffer.dtype.itemsize % _SECTOR_BYTES
+        for access in region.major
+    )
 
 
 def _tiles(size: int, limits: Sequence[int]) -> Iterator[tuple[int, ...]]:
