@@ -8,7 +8,7 @@ from functools import partial
 from typing import Literal, TypeAlias
 
 from dnnc.errors import Error
-from dnnc.ir.dtypes import F32, DType
+from dnnc.ir.dtypes import F32, F64, DType
 from dnnc.ir.expr import Shape, Size
 from dnnc.ir.graph import Const, Node
 from dnnc.ir.maps import cast, to_float
@@ -176,7 +176,7 @@ class _Stack:
             y, reverse = self.x, direction == 1 or self.direction == "right2left"
             for depth in range(self.layers):
                 layer = _Layer(self, depth, direction)
-                initial = [to_float(layer.own(state)) for state in states]
+                initial = [layer.own(cast(state, F64) if y.dtype is F64 else to_float(state)) for state in states]
                 step = partial(self._step, cell, layer)
                 (y,), finals[depth, direction] = recur(step, [y, *extras], initial, y.shape[0], reverse, self.lengths)
             tops.append(y)

@@ -1,0 +1,167 @@
+"""Stand-ins for `torch.nn`'s recurrent layers. They are no subclasses, since Dynamo refuses to trace into any."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch.nn.utils import parametrize
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from dnnc.api.compiled import outside_dynamo
+from dnnc.api.recording import caller_location
+from dnnc.errors import Error
+from dnnc.nn.stock_cells import layer
+from dnnc.runtime.devices import INTERPRETING
+
+Tensor = torch.Tensor
+
+
+class _Layers(torch.nn.Module):
+    _stock: ClassVar[type[torch.nn.RNNBase]]
+    mode: str
+    input_size: int
+    hidden_size: int
+    proj_size: int
+    num_layers: int
+    dropout: float
+    bidirectional: bool
+    _all_weights: list[list[str]]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        self._become(self._stock(*args, **kwargs))
+
+    def _become(self, stock: torch.nn.RNNBase) -> None:
+        """Takes over its settings, parameters and hooks, but not the list of weights that it keeps for cuDNN."""
+        for name, value in vars(stock).items():
+            if not name.startswith("_flat_weight"):
+                vars(self)[name] = copy.copy(value) if isinstance(value, dict | set) else value
+
+    all_weights = torch.nn.RNNBase.all_weights
+    extra_repr = torch.nn.RNNBase.extra_repr
+    reset_parameters = torch.nn.RNNBase.reset_parameters
+
+    def flatten_parameters(self) -> None:
+        """The kernels read each weight where it lies, so there is nothing to do."""
+
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        if torch.compiler.is_dynamo_compiling():
+            return outside_dynamo(self.forward, input, hx)  # type: ignore[no-any-return]
+        states = [] if hx is None else list(hx) if isinstance(hx, tuple | list) else [hx]
+        y: Tensor | PackedSequence
+        if isinstance(input, PackedSequence):
+            self._check(input.data, states, [int(input.batch_sizes[0])])
+            data, *states = self._run(input.data, _permuted(states, input.sorted_indices), input.batch_sizes)
+            y, states = input._replace(data=data), _permuted(states, input.unsorted_indices)
+        elif not isinstance(input, Tensor) or input.dim() not in (2, 3):
+            raise Error("the input must be a tensor of 2 or 3 dims, or a PackedSequence", caller_location())
+        elif input.dim() == 2:
+            self._check(input, states, [])
+            y, *states = (x[:, 0] for x in self._run(input[:, None], [state[:, None] for state in states]))
+        else:
+            x = input.transpose(0, 1) if self.batch_first else input
+            self._check(x, states, [x.shape[1]])
+            y, *states = self._run(x, states)
+            y = y.transpose(0, 1) if self.batch_first else y
+        return y, tuple(states) if self.mode == "LSTM" else states[0]
+
+    def _state_shapes(self, batch: Sequence[int]) -> list[list[int]]:
+        widths = [self.proj_size or self.hidden_size, self.hidden_size][: 1 + (self.mode == "LSTM")]
+        return [[len(self._all_weights), *batch, width] for width in widths]
+
+    def _check(self, x: Tensor, states: Sequence[Any], batch: Sequence[int]) -> None:
+        if x.shape[-1] != self.input_size:
+            raise Error(f"the input must have {self.input_size} features, not {x.shape[-1]}", caller_location())
+        shapes = [list(state.shape) if isinstance(state, Tensor) else state for state in states]
+        if states and shapes != self._state_shapes(batch):
+            wanted, given = (" and ".join(map(str, side)) for side in (self._state_shapes(batch), shapes))
+            raise Error(f"the state must be {wanted}, not {given}", caller_location())
+
+    def _run(self, x: Tensor, states: list[Tensor], batch_sizes: Tensor | None = None) -> list[Tensor]:
+        """Of a time-major or a packed `x`: the output in the same form, and the final states."""
+        if x.is_cpu and not INTERPRETING.get():
+            return self._run_in_pytorch(x, states, batch_sizes)
+        if batch_sizes is None:
+            return self._run_kernels(x, states, None)
+        x, lengths = pad_packed_sequence(PackedSequence(x, batch_sizes))
+        y, *states = self._run_kernels(x, states, lengths.to(x.device, torch.int32))
+        return [pack_padded_sequence(y, lengths).data, *states]
+
+    def _run_kernels(self, x: Tensor, states: list[Tensor], lengths: Tensor | None) -> list[Tensor]:
+        weights = [{name.partition("_l")[0]: getattr(self, name) for name in names} for names in self._all_weights]
+        dtype = _working_dtype(x, weights[0]["weight_ih"], states)
+        fpmath = "tf32" if torch._C._get_fp32_precision_getter("cuda", "rnn") == "tf32" else "f32"
+        directions, finals = 1 + self.bidirectional, []
+        for first in range(0, len(weights), directions):
+            own = slice(first, first + directions)
+            x = torch.nn.functional.dropout(x, self.dropout) if first and self.training and self.dropout else x
+            x, *last = layer(self.mode, x, [state[own] for state in states], weights[own], lengths, dtype, fpmath)
+            finals.append(last)
+        return [x, *(finals[0] if self.num_layers == 1 else map(torch.cat, zip(*finals, strict=True)))]
+
+    def _run_in_pytorch(self, x: Tensor, states: list[Tensor], batch_sizes: Tensor | None) -> list[Tensor]:
+        batch = x.shape[1] if batch_sizes is None else int(batch_sizes[0])
+        states = states or [x.new_zeros(shape) for shape in self._state_shapes([batch])]
+        weights = [getattr(self, name) for names in self._all_weights for name in names]
+        run, hx = getattr(torch, self.mode.lower()), states if self.mode == "LSTM" else states[0]
+        rest = (hx, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
+        return list(run(x, *rest, False) if batch_sizes is None else run(x, batch_sizes, *rest))
+
+
+class LSTM(_Layers):
+    """`torch.nn.LSTM`, with its arguments, `state_dict` and results."""
+
+    _stock = torch.nn.LSTM
+
+
+class GRU(_Layers):
+    """`torch.nn.GRU`, with its arguments, `state_dict` and results."""
+
+    _stock = torch.nn.GRU
+
+
+class RNN(_Layers):
+    """`torch.nn.RNN`, with its arguments, `state_dict` and results."""
+
+    _stock = torch.nn.RNN
+
+
+def convert(model: torch.nn.Module) -> torch.nn.Module:
+    """Swaps the model's `torch.nn` recurrent layers for dnnc's, which share their parameters, and returns it.
+
+    A subclass of one is left alone, since its own methods may rely on PyTorch's.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise Error(f"convert takes a torch.nn.Module, not a {type(model).__name__}", caller_location())
+    stand_ins = {module: _stand_in(module) for module in model.modules()}
+    for parent in stand_ins:
+        parent._modules.update({name: stand_ins[child] for name, child in parent._modules.items() if child is not None})
+    return stand_ins[model]
+
+
+def _stand_in(module: torch.nn.Module) -> torch.nn.Module:
+    stock = parametrize.type_before_parametrizations(module)
+    kind: type[_Layers] | None = next((kind for kind in (LSTM, GRU, RNN) if kind._stock is stock), None)
+    if kind is None or not isinstance(module, torch.nn.RNNBase):
+        return module
+    if parametrize.is_parametrized(module):
+        # PyTorch keeps a module's parametrized weights as properties of a class of its own.
+        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
+    result = kind.__new__(kind)
+    result._become(module)
+    return result
+
+
+def _permuted(states: list[Tensor], order: Tensor | None) -> list[Tensor]:
+    return states if order is None else [state.index_select(1, order) for state in states]
+
+
+def _working_dtype(x: Tensor, weight: Tensor, states: Sequence[Tensor]) -> torch.dtype:
+    if torch.is_autocast_enabled(x.device.type) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(x.device.type)
+    for other in {tensor.dtype for tensor in (x, *states)} - {weight.dtype}:
+        raise Error(f"the input and the state must be {weight.dtype}, like the weights, not {other}", caller_location())
+    return weight.dtype

@@ -1,0 +1,62 @@
+"""One of PyTorch's recurrent layers, from its weights, in terms of dnnc's primitives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dnnc import ops
+from dnnc.frontends.jit import jit
+
+Tensor = torch.Tensor
+
+# PyTorch's GRU has its reset gate first, and oneDNN's its update gate.
+_GATE_ORDERS = {"LSTM": [0, 1, 2, 3], "GRU": [1, 0, 2], "RNN_TANH": [0], "RNN_RELU": [0]}
+
+
+@jit
+def layer(
+    mode: str,
+    x: Tensor,
+    states: Sequence[Tensor],
+    directions: Sequence[Mapping[str, Tensor]],
+    lengths: Tensor | None,
+    dtype: torch.dtype,
+    fpmath: str,
+) -> list[Tensor]:
+    """The output and the final states. `states` is empty for zeros, and has the directions as its first dim."""
+    results = []
+    for at, weights in enumerate(directions):
+        initial = {name: state[None, at : at + 1] for name, state in zip(("h0", "c0"), states, strict=False)}
+        options = {"direction": "right2left" if at else "left2right", "lengths": lengths, "fpmath": fpmath}
+        y, *finals = _direction(mode, x.to(dtype), weights, initial | options)
+        results.append([y, *(state[0].to(dtype) for state in finals)])
+    ys, *finals = zip(*results, strict=True)
+    return [_joined(ys, 2), *(_joined(state, 0) for state in finals)]
+
+
+def _direction(mode: str, x: Tensor, weights: Mapping[str, Tensor], options: dict[str, Any]) -> Any:
+    def by_gate(tensor: Tensor) -> Tensor:
+        gates = tensor.unflatten(0, (len(order := _GATE_ORDERS[mode]), -1))
+        return gates if order == sorted(order) else torch.cat([gates[gate : gate + 1] for gate in order])
+
+    matrices = (by_gate(weights[name].to(x.dtype)).permute(2, 0, 1)[None, None] for name in ("weight_ih", "weight_hh"))
+    if "bias_ih" in weights:
+        wide = torch.promote_types(x.dtype, torch.float32)
+        of_x, of_h = (by_gate(weights[name].to(wide)) for name in ("bias_ih", "bias_hh"))
+        bias = torch.cat([of_x[:2] + of_h[:2], of_x[2:], of_h[2:]]) if mode == "GRU" else of_x + of_h
+        options["bias"] = bias[None, None]
+    if "weight_hr" in weights:
+        options["projection"] = weights["weight_hr"].to(x.dtype).T[None, None]
+    if mode == "LSTM":
+        options.setdefault("c0", x.new_zeros(1, 1, x.shape[1], len(weights["weight_hh"]) // 4))  # sets c's dtype
+        return ops.lstm(x, *matrices, **options)
+    if mode == "GRU":
+        return ops.gru(x, *matrices, linear_before_reset=True, **options)
+    return ops.rnn(x, *matrices, activation=mode.removeprefix("RNN_").lower(), **options)
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
