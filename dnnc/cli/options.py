@@ -50,11 +50,8 @@ class Problem:
 
     def random_inputs(self, device: torch.device, seed: int = 0) -> list[torch.Tensor]:
         generator = torch.Generator(device).manual_seed(seed)
-        tensors = [empty(x, engine_device(x.engine, device)) for x in self.stored_inputs()]
-        return [
-            t.copy_(random_values(x.dtype, t.shape, generator))
-            for x, t in zip(self.stored_inputs(), tensors, strict=True)
-        ]
+        tensors = {x: empty(x, engine_device(x.engine, device)) for x in self.stored_inputs()}
+        return [t.copy_(random_values(x.dtype, t.shape, generator)) for x, t in tensors.items()]
 
 
 def empty(x: Input, device: torch.device) -> torch.Tensor:

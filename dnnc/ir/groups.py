@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dnnc.ir.expr import Index, Shape, Size, indices, of
-from dnnc.ir.graph import Node, Reduce, operand_index, topological
+from dnnc.ir.graph import Dot, Node, Reduce, operand_index, topological
 
 
 class Element(NamedTuple):
@@ -18,6 +18,11 @@ class Element(NamedTuple):
     @property
     def reduce(self) -> Reduce:
         assert isinstance(self.node, Reduce)
+        return self.node
+
+    @property
+    def dot(self) -> Dot:
+        assert isinstance(self.node, Dot)
         return self.node
 
 

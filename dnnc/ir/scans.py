@@ -89,7 +89,8 @@ def assemble(
     roots = rewrite(roots, lambda node: node, given)
 
     body_nodes = topological(roots)
-    stepped = {x: sequence for x, sequence in sequences.items() if x in set(body_nodes)}
+    used = set(body_nodes)
+    stepped = {x: sequence for x, sequence in sequences.items() if x in used}
     inputs = [*stepped, *(given[node] for node in hoisted), *states, *(given[weight] for weight in weights)]
     residuals = [*states, *_costly(body_nodes)] if keeps_residuals else []
     body = Graph(

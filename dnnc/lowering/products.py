@@ -12,6 +12,9 @@ LEAST_TILE = 16
 """Tensor cores take nothing smaller."""
 
 
+LOADED_BYTES_PER_US = 5e4
+"""What one block gets from the L2 cache."""
+
 _FLOPS_PER_US = {1: 11e6, 2: 5.5e6, 4: 2e6}
 _PLAIN_FLOPS_PER_US = 3e5
 
@@ -24,6 +27,11 @@ def is_plain(node: Dot) -> bool:
 def flops_per_microsecond(node: Dot) -> float:
     """Of one multiprocessor."""
     return _PLAIN_FLOPS_PER_US if is_plain(node) else _FLOPS_PER_US[node.operands[0].dtype.itemsize]
+
+
+def is_computed_transposed(rows: int, columns: int) -> bool:
+    """The fast instructions take at least 64 rows, which a wide, flat tile has only when transposed."""
+    return rows < 64 <= columns
 
 
 def least_depth(node: Dot) -> int:

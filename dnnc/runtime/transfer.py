@@ -6,7 +6,6 @@ fill one while the copy engine empties another.
 
 from __future__ import annotations
 
-import math
 import threading
 from functools import cache
 
@@ -28,7 +27,7 @@ def empty_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=device)
     # NumPy asks for huge pages, which spares the first write to this memory most of its page faults.
     memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).untyped_storage()
-    strides = [math.prod(shape[inner] for inner in order[order.index(dim) + 1 :]) for dim in range(len(shape))]
+    strides = torch.empty_permuted(shape, order, device="meta").stride()
     return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(memory, 0, shape, strides)
 
 

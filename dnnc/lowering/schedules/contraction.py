@@ -15,20 +15,27 @@ from dnnc.ir.expr import Size
 from dnnc.ir.graph import Dot, without_views
 from dnnc.ir.groups import Element
 from dnnc.lowering.kernel import Axis, Kernel, Literal, Operand, Value, in_order
-from dnnc.lowering.products import LEAST_TILE, flops_per_microsecond, is_plain, least_depth, multiply_add
+from dnnc.lowering.products import (
+    LEAST_TILE,
+    LOADED_BYTES_PER_US,
+    flops_per_microsecond,
+    is_computed_transposed,
+    is_plain,
+    least_depth,
+    multiply_add,
+)
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
+from dnnc.lowering.schedules.cost import BYTES_PER_US
 from dnnc.lowering.target import Buffer, next_power_of_two
 
 _NEIGHBOURING_COLUMNS = 8
 _SHORTEST_PIECE = 256
 _REGISTERS = 1 << 16
-_BLOCK_BYTES_PER_US = 5e4
-_BYTES_PER_US = 3e6
 
 
 def configs(region: Region) -> Estimates:
-    dots = [_dot(element) for element in region.group.products]
+    dots = [element.dot for element in region.group.products]
     _, rows, columns = (region.most(band) for band in region.matrix)
     depth = max(region.buckets.most(dot.operands[0].shape[-1]) for dot in dots)
     itemsize = max(dot.operands[0].dtype.itemsize for dot in dots)
@@ -77,8 +84,7 @@ class _Block:
     def __init__(self, region: Region, config: Config) -> None:
         self.region, self.config, self.emitter = region, config, region.emitter()
         self.builder = builder = self.emitter.builder
-        # The fast instructions take at least 64 rows, so a flat tile is computed transposed.
-        order = (2, 1, 0) if config.lanes[0] < 64 <= config.lanes[2] else (0, 1, 2)
+        order = (2, 1, 0) if is_computed_transposed(config.lanes[0], config.lanes[2]) else (0, 1, 2)
         axes = {dim: builder.tile_axis(config.lanes[dim]) for dim in order}
         self.axes: tuple[Axis, Axis, Axis] = axes[0], axes[1], axes[2]
         count, rows, columns = (region.extent(band) for band in region.matrix)
@@ -124,13 +130,8 @@ class _Block:
             point = {**self.point, group.depths[depth]: position}
             for element, total in zip(elements, loop.carried, strict=True):
                 left, right = (self.emitter.value(factor, point) for factor in group.factors(element))
-                loop.following += (multiply_add(builder, _dot(element), (left, right), total, position, self.axes),)
+                loop.following += (multiply_add(builder, element.dot, (left, right), total, position, self.axes),)
         return builder.results(loop)
-
-
-def _dot(element: Element) -> Dot:
-    assert isinstance(element.node, Dot)
-    return element.node
 
 
 def _tiles(region: Region, lanes: Sequence[int]) -> int:
@@ -155,7 +156,7 @@ def _shared_bytes(region: Region, lanes: Sequence[int], stages: int) -> int:
     }
     whole = {factor: side * lanes[1] * factor.node.dtype.itemsize for factor, side in factors.items()}
     computed = sum(size for factor, size in whole.items() if not _is_loaded(region, factor))
-    is_rounded = any(_dot(element).precision == "tf32" for element in region.group.products)
+    is_rounded = any(element.dot.precision == "tf32" for element in region.group.products)
     return max(_step_bytes(region, lanes), sum(whole.values())) * stages + (
         sum(whole.values()) if is_rounded else computed
     )
@@ -174,7 +175,7 @@ def _estimate(region: Region, config: Config, dots: Sequence[Dot], depth: int) -
     blocks, steps = _tiles(region, config.lanes) * config.pieces, math.ceil(depth / step / config.pieces)
     multiplying, loading = (
         2 * height * step * width * len(dots) / rate,
-        _step_bytes(region, config.lanes) / _BLOCK_BYTES_PER_US,
+        _step_bytes(region, config.lanes) / LOADED_BYTES_PER_US,
     )
     waiting = 1 / (config.stages - 1) / min(resident, math.ceil(blocks / multiprocessors))
     epilogue = (1 + height * width * (region.ops + 8) / 2e5) / min(resident, 2)
@@ -183,5 +184,5 @@ def _estimate(region: Region, config: Config, dots: Sequence[Dot], depth: int) -
     )
     if config.stages == 2 and not any(map(is_plain, dots)):
         busy *= 1.4  # tensor cores then wait for each step's loads
-    partials = 0 if config.pieces == 1 else 3 + 8 * blocks * height * width * len(dots) / _BYTES_PER_US
-    return max(busy, sum(access.bytes for access in region.accesses) / _BYTES_PER_US + 0.1 * busy) + partials
+    partials = 0 if config.pieces == 1 else 3 + 8 * blocks * height * width * len(dots) / BYTES_PER_US
+    return max(busy, sum(access.bytes for access in region.accesses) / BYTES_PER_US + 0.1 * busy) + partials

@@ -21,7 +21,7 @@ from dnnc.lowering import monoids
 from dnnc.lowering.builder import Builder
 from dnnc.lowering.emitter import Emitter, Steps
 from dnnc.lowering.kernel import Axes, Axis, Kernel, Literal, Operand, Value, in_order, joint_axes
-from dnnc.lowering.products import LEAST_TILE, least_depth, multiply_add
+from dnnc.lowering.products import LEAST_TILE, is_computed_transposed, least_depth, multiply_add
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.cell import Cell, width_of
 from dnnc.lowering.schedules.config import Config
@@ -58,8 +58,7 @@ class _Block(Emitter):
         self.constants: dict[Node, Node] = {x: y for x, y in given.items() if y not in region.buffers}
         self.sharding, self.config, self.cell, self.team, self.piece = sharding, config, cell, team, piece
         self.counters = replace(Buffer.dense("arrivals", S64, (sharding.teams,)), zeroed=True)
-        # The fast instructions take at least 64 rows, so a wide, flat tile is computed transposed.
-        is_transposed = config.lanes[0] < 64 <= sharding.lanes(width_of(cell.states[0]))
+        is_transposed = is_computed_transposed(config.lanes[0], sharding.lanes(width_of(cell.states[0])))
         self.row_axis, self.column_tier = builder.tile_axis(config.lanes[0], 2 * is_transposed), 2 * (not is_transposed)
         self.columns: dict[Size, Size] = {1: 0}
         self.depth_axes: dict[int, Axis] = {}

@@ -10,7 +10,7 @@ from dnnc.errors import Error
 from dnnc.ir import expr
 from dnnc.ir.expr import Size
 from dnnc.ir.graph import Dot
-from dnnc.lowering.products import LEAST_TILE, flops_per_microsecond, is_plain, least_depth
+from dnnc.lowering.products import LEAST_TILE, LOADED_BYTES_PER_US, flops_per_microsecond, is_plain, least_depth
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.cell import Cell, width_of
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
@@ -20,7 +20,6 @@ _MOST_TILE = 16384
 _MOST_PLAIN_DEPTH = 64
 _STREAMED_BYTES = 128
 _BARRIER_US, _LOCAL_BARRIER_US = 1.2, 0.5
-_BLOCK_BYTES_PER_US = 5e4
 
 
 def configs(region: Region) -> Estimates:
@@ -93,13 +92,13 @@ class Sharding:
         cell, config, most, rows = self.cell, self.config, self.region.buckets.most, self.config.lanes[0]
         rounds = cell.rounds(self.is_alone)
         time = len(rounds) * (_BARRIER_US + 0.02 * config.pieces if config.pieces > 1 else _LOCAL_BARRIER_US)
-        time += sum(rows * most(width_of(x)) * x.dtype.itemsize for xs in rounds for x in xs) / _BLOCK_BYTES_PER_US
+        time += sum(rows * most(width_of(x)) * x.dtype.itemsize for xs in rounds for x in xs) / LOADED_BYTES_PER_US
         for node in cell.products:
             depth, lanes = self._depth(node), self.lanes(node.shape[1])
             # A tile that is too small for all the warps is computed several times over.
             elements = max(rows * lanes, 4 * config.threads) * max(4 * config.threads / (rows * lanes), 1)
             time += 6 * elements * depth / flops_per_microsecond(node)
-            time += (0.1 + self._bytes(node, lanes, depth) / _BLOCK_BYTES_PER_US) * (config.stages > 0)
+            time += (0.1 + self._bytes(node, lanes, depth) / LOADED_BYTES_PER_US) * (config.stages > 0)
         tile = rows * self.lanes(width_of(cell.states[0]))
         time += 0.2 + len(cell.recurrent) * (tile / 128) * 0.004 * (1.5 if tile / config.threads > 8 else 1)
         at_once = self.region.target.multiprocessors // config.pieces
