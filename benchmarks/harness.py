@@ -1,8 +1,26 @@
-"""What the benchmarks of recurrences share."""
+"""What the benchmarks share."""
 
 import multiprocessing
+import statistics
+import time
 
 import torch
+
+
+def microseconds(work):
+    """A call's share of a run of calls, by the host's clock: so Python's time counts wherever the GPU waits for it."""
+
+    def run(calls):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / calls
+
+    run(1)
+    calls = max(round(0.02 / run(1)), 1)
+    return 1e6 * statistics.median(run(calls) for _ in range(3))
 
 
 def in_a_graph(work):

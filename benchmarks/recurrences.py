@@ -7,12 +7,11 @@ is set for, and that the cost model was not fitted to.
 import copy
 import statistics
 import sys
-import time
 import warnings
 from dataclasses import dataclass
 
 import torch
-from harness import in_a_graph, in_turns, training
+from harness import in_a_graph, in_turns, microseconds, training
 
 import dnnc
 
@@ -74,22 +73,6 @@ OTHERS = [
     Row(3, 100, F32, "RNN", steps=1000),
     Row(32, 3072, steps=50),
 ]
-
-
-def microseconds(work):
-    """A call's share of a run of calls, by the host's clock: so Python's time counts wherever the GPU waits for it."""
-
-    def run(calls):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
-
-    run(1)
-    calls = max(round(0.02 / run(1)), 1)
-    return 1e6 * statistics.median(run(calls) for _ in range(3))
 
 
 def peak_bytes(work):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from dnnc.lowering.schedules import ranked_configs
 from dnnc.tuning import session
 
 
@@ -31,10 +32,11 @@ def _isolated(tmp_path, monkeypatch):
 def choose(monkeypatch):
     """Replaces the cost model's choice by a function of the legal configs."""
 
-    def install(pick):
+    def install(pick, with_cuts=False):
         class Forced(session.Untuned):
-            def on_miss(self, region, legal, sizes, device):
-                return pick(legal)
+            def on_miss(self, region, sizes, device):
+                legal = ranked_configs(region)
+                return pick([x for x in legal if with_cuts or region.recurrence or x.schedule != "cut"])
 
         monkeypatch.setattr(session, "chooser", Forced())
 

@@ -22,7 +22,7 @@ def test_random_program(program_seed, choose):
     generated = RandomProgram(rng, smooth=program_seed % 2 == 0)
     module = dnnc.parse(generated.text)
     assert dnnc.parse(str(module)) == module
-    choose(lambda legal: rng.choice(legal[: rng.choice([1, 10, len(legal)])]))
+    choose(lambda legal: rng.choice(legal[: rng.choice([1, 10, len(legal)])]), with_cuts=True)
     function = dnnc.compile(module)
     tensors = [with_gaps(x) if rng.random() < 0.2 else x for x in inputs_for(function, program_seed, **generated.dims)]
     check(function, *tensors)

@@ -13,8 +13,10 @@ from dnnc.errors import Error
 from dnnc.ir.graph import Graph
 from dnnc.passes.differentiate import Derivative
 from dnnc.runtime.buffers import dim_order
+from dnnc.runtime.call import Call
 from dnnc.runtime.compiler import Kernel
-from dnnc.runtime.executable import Call, Executable, Sizes
+from dnnc.runtime.executable import Executable
+from dnnc.runtime.stages import Sizes
 from dnnc.tuning import session
 
 Tensors: TypeAlias = Sequence[torch.Tensor]
@@ -47,10 +49,10 @@ class Trainable:
             call, _ = calls.find(seeded, given) or calls.add(
                 seeded, given, (), self._backward_for(seeded, orders).prepare(given, (), sizes, device, session.chooser)
             )
-            return call(given)
+            return call.run(given)
 
         forward = self._forward.prepare(tensors, (), sizes, device, session.chooser)
-        return Differentiated(self, forward, backward, forward.kernels)
+        return Differentiated(self, forward.run, backward, forward.kernels)
 
 
 class Differentiated:
@@ -68,7 +70,7 @@ class Differentiated:
     ) -> None:
         self.trainable, self.forward, self.backward, self.kernels = trainable, forward, backward, list(kernels)
 
-    def __call__(self, tensors: Tensors, outs: object = ()) -> Tensors:
+    def run(self, tensors: Tensors, outs: object = ()) -> Tensors:
         return _apply(self, *tensors)
 
 

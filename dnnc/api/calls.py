@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
-from dnnc.runtime.buffers import Signature
+from dnnc.runtime.buffers import signature
+from dnnc.runtime.call import Outs
 from dnnc.runtime.devices import INTERPRETING
-from dnnc.runtime.executable import Outs
 from dnnc.tuning import session
 
 _T = TypeVar("_T")
 MOST_CACHED_CALLS = 1024
+
+_is_grad_enabled, _is_interpreting, _numel = torch.is_grad_enabled, INTERPRETING.get, torch.Tensor.numel
 
 
 def remember(cache: dict[Any, Any], key: Hashable, value: _T) -> _T:
@@ -26,25 +28,25 @@ def remember(cache: dict[Any, Any], key: Hashable, value: _T) -> _T:
 
 
 def as_outs(out: Any) -> Outs:
-    return () if out is None else out if isinstance(out, tuple | list) else (out,)
+    return out if isinstance(out, (tuple, list)) else (out,)
 
 
 class CallCache(Generic[_T]):
     """Each entry may hold tensors of its own, such as weights. It is found together with all of its inputs."""
 
     def __init__(self) -> None:
-        self._entries: dict[Hashable, list[tuple[_T, Sequence[torch.Tensor], Signature]]] = {}
+        self._entries: dict[Hashable, list[tuple[_T, Sequence[torch.Tensor], Callable[..., bool]]]] = {}
 
     def find(
         self, key: Hashable, tensors: Sequence[torch.Tensor], outs: Outs = ()
     ) -> tuple[_T, list[torch.Tensor]] | None:
         try:
-            entries = self._entries.get(_bucket(key, tensors, outs), ())
-        except TypeError:
-            return None  # not plain tensors: preparing says which
-        for value, held, signature in entries:
+            entries = self._entries[_bucket(key, tensors, outs)]
+        except (KeyError, TypeError):  # if they are not plain tensors, preparing says which
+            return None
+        for value, held, matches in entries:
             inputs = [*tensors, *held]
-            if signature.matches(_with_outs(inputs, outs) if outs else inputs):
+            if matches(_with_outs(inputs, outs) if outs else inputs):
                 return value, inputs
         return None
 
@@ -52,15 +54,22 @@ class CallCache(Generic[_T]):
         self, key: Hashable, tensors: Sequence[torch.Tensor], outs: Outs, value: _T, held: Sequence[torch.Tensor] = ()
     ) -> tuple[_T, list[torch.Tensor]]:
         bucket, inputs = _bucket(key, tensors, outs), [*tensors, *held]
-        entry = value, held, Signature(_with_outs(inputs, outs))
+        entry = value, held, signature(_with_outs(inputs, outs))
         remember(self._entries, bucket, [entry, *self._entries.get(bucket, ())][:MOST_CACHED_CALLS])
         return value, inputs
 
 
 def _bucket(key: Hashable, tensors: Sequence[torch.Tensor], outs: Outs) -> Hashable:
     """What a signature cannot see, and enough of the shapes that few signatures need trying."""
-    modes = torch.is_grad_enabled(), session.chooser, INTERPRETING.get(), forward_ad._current_level
-    return key, modes, tuple(map(type, outs)) if outs else (), *map(torch.Tensor.numel, tensors)
+    return (
+        key,
+        _is_grad_enabled(),
+        session.chooser,
+        _is_interpreting(),
+        forward_ad._current_level,
+        tuple(map(type, outs)) if outs else None,
+        _numel(tensors[0]) if len(tensors) == 1 else tuple(map(_numel, tensors)),
+    )
 
 
 def _with_outs(inputs: list[torch.Tensor], outs: Outs) -> list[torch.Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._compile import _disable_dynamo  # unlike the public one, it imports Dynamo only when called
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from dnnc.api import arguments
 from dnnc.api.autograd import Differentiated, Trainable
@@ -22,8 +23,9 @@ from dnnc.ir.program import MAX_RANK, Function, Module
 from dnnc.passes.expand import expand
 from dnnc.passes.hoist import hoist
 from dnnc.runtime import transfer
+from dnnc.runtime.call import Call, Outs
 from dnnc.runtime.compiler import Kernel
-from dnnc.runtime.executable import Call, Executable, Outs
+from dnnc.runtime.executable import Executable
 from dnnc.tuning import session
 
 
@@ -63,7 +65,7 @@ class Compiled:
         self._structural_dims: set[str] = set()
         self._executables: dict[Hashable, Any] = {}
         self._constants: dict[Hashable, list[torch.Tensor]] = {}
-        self._calls: CallCache[Call | Differentiated] = CallCache()
+        self._calls: CallCache[tuple[Call | Differentiated, list[torch.Tensor]]] = CallCache()
 
     def __repr__(self) -> str:
         return f"<dnnc compiled @{self.function.name.text}({', '.join(p.name.text for p in self.parameters)})>"
@@ -72,24 +74,24 @@ class Compiled:
         return Compiled, (self.function, self._bound)
 
     def __call__(self, /, *args: torch.Tensor, out: Any = None, **kwargs: torch.Tensor) -> Any:
-        if out is not None and torch.compiler.is_dynamo_compiling():
+        if (is_traced := is_dynamo_compiling()) and out is not None:
             return outside_dynamo(self, *args, out=out, **kwargs)
         tensors: Sequence[torch.Tensor] = args
         if kwargs or len(args) != len(self.parameters):
             tensors = arguments.in_order(self.function, self.parameters, args, kwargs)
-        is_traced = out is None and (torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting())
-        results = (
-            torch.ops.dnnc.call(self.text, self.with_bound(tensors)) if is_traced else self.run(tensors, as_outs(out))
-        )
+        if is_traced or (is_exporting() and out is None):
+            results = torch.ops.dnnc.call(self.text, self.with_bound(tensors))
+        else:
+            results = self.run(tensors, () if out is None else as_outs(out))
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, tensors: Sequence[torch.Tensor], outs: Outs = ()) -> Sequence[torch.Tensor]:
         """All the results, from a tensor for each of `parameters`."""
-        call, inputs = self._calls.find((), tensors, outs) or self._calls.add(
-            (), tensors, outs, *self.prepare(tensors, outs)
+        (call, constants), _ = self._calls.find((), tensors, outs) or self._calls.add(
+            (), tensors, outs, self.prepare(tensors, outs)
         )
         self.kernels = call.kernels
-        return call(inputs, outs)
+        return call.run([*tensors, *constants], outs)
 
     def bind(self, /, *unnamed: object, **tensors: torch.Tensor) -> Compiled:
         """A function without these parameters. The tensors are copied, and what depends only on them is done once."""
@@ -175,7 +177,9 @@ class Compiled:
             with torch.inference_mode(False):
                 bound = [self._bound[x.name] for x in setup.inputs]
                 bound = [tensor if tensor.device == device else transfer.move(tensor, device) for tensor in bound]
-                self._constants[key] = bound + Executable(setup).prepare(bound, (), {}, device, session.chooser)(bound)
+                self._constants[key] = bound + Executable(setup).prepare(bound, (), {}, device, session.chooser).run(
+                    bound
+                )
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()  # later calls may come on other streams
         return self._graphs[graph], self._constants[key]

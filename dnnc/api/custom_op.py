@@ -25,8 +25,9 @@ from dnnc.ir.graph import Graph
 from dnnc.ir.parser import parse_module
 from dnnc.passes.expand import expand
 from dnnc.primitives import PRIMITIVES
+from dnnc.runtime.call import Call
 from dnnc.runtime.devices import engine_device
-from dnnc.runtime.executable import Call, Executable
+from dnnc.runtime.executable import Executable
 from dnnc.tuning import session
 
 Tensor = torch.Tensor
@@ -55,7 +56,7 @@ def _call(text: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not wanted:
         return list(_forward(*setting, tensors))
     forward, backward = functools.partial(_forward, *setting), functools.partial(_backward, *setting)
-    return list(Differentiated(_trainable(text, tuple(constants), tuple(wanted)), forward, backward)(tensors))
+    return list(Differentiated(_trainable(text, tuple(constants), tuple(wanted)), forward, backward).run(tensors))
 
 
 torch.library.define("dnnc::call", "(str text, Tensor[] tensors) -> Tensor[]")
@@ -105,7 +106,7 @@ class _Pass:
         call, _ = self._calls.find(key, tensors) or self._calls.add(
             key, tensors, (), self._prepare(tensors, sizes, device)
         )
-        return call(tensors)
+        return call.run(tensors)
 
     def empty_results(self, sizes: Sequence[Any], device: torch.device) -> list[Tensor]:
         bindings = dict(zip(self._symbols, sizes, strict=True))

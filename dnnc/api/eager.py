@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from dnnc.api.recorded import Arguments, Recorded
 from dnnc.api.recording import ACTIVE, Typed
+from dnnc.api.trees import outline
 from dnnc.errors import Error, unknown
 from dnnc.ir import dtypes
 from dnnc.ir.layouts import parse_layout
@@ -39,6 +40,10 @@ class Op(Recorded):
 
     def __reduce__(self) -> str:
         return self.__name__
+
+    def _key(self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[torch.Tensor]) -> Hashable:
+        """An op heeds none of PyTorch's switches."""
+        return (*kwargs, outline((*args, *kwargs.values()), tensors)) if kwargs else outline(args, tensors)
 
     def _restate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """By name, as the program's parameters are. With a stated device, the first operand may be anywhere."""

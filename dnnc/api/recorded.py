@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils import _pytree as pytree
 
 from dnnc.api import capture
@@ -18,10 +19,13 @@ from dnnc.api.compiled import outside_dynamo
 from dnnc.api.recording import ACTIVE, Recorder, Trace, Typed, caller_location, draw_seed
 from dnnc.api.trees import fill, numbered, outline
 from dnnc.errors import Error
+from dnnc.runtime.call import Call, Outs
 from dnnc.runtime.compiler import Kernel
-from dnnc.runtime.executable import Call, Outs
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
+
+_is_any_autocast_enabled, _default_dtype = torch._C._is_any_autocast_enabled, torch.get_default_dtype
+_precision = torch._C._get_fp32_precision_getter
 
 
 class Recorded:
@@ -35,7 +39,7 @@ class Recorded:
         """What the last call launched, in order."""
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             if out is None:
                 return capture.under_dynamo(self, args, kwargs)
             return outside_dynamo(self, *args, out=out, **kwargs)
@@ -44,16 +48,17 @@ class Recorded:
                 if out is not None:
                     raise Error("inside dnnc.jit a call takes no out=; give it to the outermost jitted function")
                 return self._function(*args, **kwargs)
-            if out is None and torch.compiler.is_exporting():
+            if out is None and is_exporting():
                 return capture.under_export(self, args, kwargs)
             tensors: list[torch.Tensor] = []
-            key, outs = self._key(args, kwargs, tensors), as_outs(out)
+            key, outs = self._key(args, kwargs, tensors), () if out is None else as_outs(out)
             found = self._calls.find(key, tensors, outs) or self._prepare(key, tensors, outs, self.trace(args, kwargs))
             (call, trace), inputs = found
             if trace.seed is not None:
                 inputs[trace.seed] = draw_seed(inputs[trace.seed].device)
             self.kernels = call.kernels
-            return fill(trace.results, call(inputs, outs))
+            results = call.run(inputs, outs)
+            return results[0] if type(trace.results) is int else fill(trace.results, results)
         except Error as error:
             error.location = error.location or caller_location()
             raise
@@ -72,16 +77,20 @@ class Recorded:
         """The arguments to record with, in place of a call's. They must keep the order of the tensors."""
         return args, kwargs
 
+    def _title(self, args: Sequence[Any]) -> str:
+        """The program's name, with which those of its kernels begin."""
+        return self._name
+
     def _listening(self) -> contextlib.AbstractContextManager[Any]:
         """The context that the function is recorded in."""
         return contextlib.nullcontext()
 
     def _key(self, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: list[torch.Tensor]) -> Hashable:
-        casts = torch._C._is_any_autocast_enabled() and tuple(
+        casts = _is_any_autocast_enabled() and tuple(
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
         )
         arguments = outline((*args, kwargs, self.owners) if kwargs or self.owners else args, tensors)
-        return arguments, len(args), casts, torch.get_default_dtype(), fpmath_of("rnn"), fpmath_of("matmul")
+        return arguments, len(args), casts, _default_dtype(), _precision("cuda", "rnn"), _precision("cuda", "matmul")
 
     def _prepare(
         self, key: Hashable, tensors: list[torch.Tensor], outs: Outs, trace: Trace
@@ -90,7 +99,7 @@ class Recorded:
         return self._calls.add(key, tensors, outs, (call, trace), trace.captured)
 
     def _record(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
-        recorder, names = Recorder(self._name), _argument_names(self._function, args, kwargs)
+        recorder, names = Recorder(self._title(args)), _argument_names(self._function, args, kwargs)
 
         def stand_in(name: str, value: Any) -> Any:
             if isinstance(value, Typed):
@@ -114,7 +123,7 @@ class Recorded:
 
 def fpmath_of(op: Literal["rnn", "matmul"]) -> str:
     """What PyTorch's TF32 switch for such ops allows. A trace may depend on it."""
-    return "tf32" if torch._C._get_fp32_precision_getter("cuda", op) == "tf32" else "f32"
+    return "tf32" if _precision("cuda", op) == "tf32" else "f32"
 
 
 def _types(tensors: Sequence[torch.Tensor]) -> Hashable:

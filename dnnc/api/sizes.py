@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import torch
 
@@ -22,9 +22,12 @@ def telltale_sizes(tensors: Iterable[torch.Tensor]) -> Iterator[int]:
     return (n for n in primes if n not in taken)
 
 
-def resized(tensor: torch.Tensor, extents: Mapping[int, int]) -> torch.Tensor:
+def resized(tensor: torch.Tensor, extents: Mapping[int, int], also_if_one: Container[int] = ()) -> torch.Tensor:
     """A tensor without data that has these dims changed. 0 and 1 stay, since programs state them as numbers."""
     require_dense(tensor, "an input")
-    shape = [extents.get(dim, extent) if extent > 1 else extent for dim, extent in enumerate(tensor.shape)]
+    shape = [
+        extents.get(dim, extent) if extent > (dim not in also_if_one) else extent
+        for dim, extent in enumerate(tensor.shape)
+    ]
     strides = torch.empty_permuted(shape, dim_order(tensor), device="meta").stride()
     return StandIn.without_data(shape, strides, tensor.dtype, tensor.device)

@@ -10,7 +10,8 @@ from torch.utils import _pytree as pytree
 
 from dnnc.errors import Error
 
-_OWN_KEYS = {str, bool, type(None), torch.dtype}
+_OWN_KEYS = {str, int, type(None), torch.dtype}
+_Tensor = torch.Tensor
 
 
 def outline(value: Any, tensors: list[torch.Tensor]) -> Hashable:
@@ -21,16 +22,16 @@ def outline(value: Any, tensors: list[torch.Tensor]) -> Hashable:
         for item in value.values() if kind is dict else value:
             if type(item) in _OWN_KEYS:
                 parts.append(item)
-            elif isinstance(item, torch.Tensor):
+            elif isinstance(item, _Tensor):
                 tensors.append(item)
-                parts.append(torch.Tensor)
+                parts.append(_Tensor)
             else:
                 parts.append(outline(item, tensors))
         return tuple(parts)
+    if isinstance(value, (int, float)):
+        return kind, repr(value)  # which tells True from 1 and 0.0 from -0.0, and finds NaN again
     if isinstance(value, torch.nn.Module):
         return value, *_holdings(value, [])
-    if isinstance(value, int | float):
-        return kind, repr(value)  # which tells 0.0 from -0.0, and finds NaN again
     leaves, structure = pytree.tree_flatten(value)
     if not structure.is_leaf():
         return structure, outline(leaves, tensors)

@@ -19,6 +19,7 @@ from dnnc.errors import Error
 from dnnc.frontends.aten import RULES, Rule
 from dnnc.frontends.decompositions import decompositions
 from dnnc.frontends.recurrent_layers import OneStepLayers
+from dnnc.frontends.results import expected_results
 from dnnc.frontends.sampling import DRAWS
 
 _TAKEN_ON_TRUST = torch.tensor(True, device="cpu")
@@ -32,6 +33,11 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._decomposing: list[Any] = []
         self._layers, self._streams = OneStepLayers(), itertools.count()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """PyTorch would import it to skip it, which takes a second. Dynamo never follows a trace this far."""
+        return False
 
     def __enter__(self) -> Self:
         self._layers.__enter__()  # type: ignore[no-untyped-call]
@@ -91,11 +97,7 @@ class Tracer(TorchDispatchMode):
         return self._apply(partial(DRAWS[op.overloadpacket.__name__], keys), op, args, options)
 
     def _apply(self, rule: Rule, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        metas, options = pytree.tree_map_only(torch.Tensor, _meta, (args, kwargs))
-        try:
-            expected = op(*metas, **{key: "meta" if key == "device" else value for key, value in options.items()})
-        except (RuntimeError, IndexError) as error:
-            raise Error(f"{op.overloadpacket.__name__}: {error}") from None
+        expected = expected_results(op, args, kwargs)
         try:
             inspect.signature(rule).bind(*args, **kwargs, to=expected)
         except TypeError:
@@ -139,7 +141,3 @@ class Tracer(TorchDispatchMode):
         """PyTorch's choice between a view and a copy depends on them. The location is for errors about the value."""
         name = self.recorder.name_of(value)
         return self.recorder.stand_in(replace(name, location=name.location or caller_location()), expected.stride())
-
-
-def _meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -14,6 +14,7 @@ from dnnc.ir import dtypes, expr
 from dnnc.ir.dtypes import BOOL, F32, S32, DType
 from dnnc.lowering import kernel as ir
 from dnnc.lowering.kernel import Address, Axes, Lanes, Literal, Operand, Value, joint_axes
+from dnnc.lowering.names import unnumbered
 from dnnc.lowering.target import Target
 from dnnc.triton_kernels import HELPERS
 
@@ -89,7 +90,7 @@ class _Printer:
         self.counts: Counter[str] = Counter()
 
     def fresh(self, wanted: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")[:48]
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", unnumbered(wanted)).strip("_")[:64]
         stem = stem if stem[:1].isalpha() else f"v{stem}"
         name = f"{stem}_" if hasattr(builtins, stem) else stem
         while name in self.taken:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from dnnc.ir import expr
-from dnnc.ir.expr import Index, Size
+from dnnc.ir.expr import Index, Size, Symbol
 from dnnc.ir.graph import Map, Node, Pick, Scan
 from dnnc.ir.groups import Element, Group
 from dnnc.ir.printer import label_nodes, print_nodes
@@ -42,6 +43,29 @@ def stride_along(offset: Size, axis: Index, buckets: Buckets) -> float:
 def memory_order(offset: Size, axes: Sequence[Index], buckets: Buckets) -> Band:
     """Outermost first. Axes that do not move the offset come before the others."""
     return tuple(sorted(axes, key=lambda axis: -(stride_along(offset, axis, buckets) or float("inf"))))
+
+
+def allocate(
+    groups: Sequence[Group], buffers: dict[Node, Buffer], buckets: Buckets, names: Mapping[Node, str] | None = None
+) -> None:
+    """Adds a buffer for each value that the groups read or write, and that has none."""
+    for group in groups:
+        for element in group.reads + group.writes:
+            if (node := element.node) not in buffers:
+                name, order = (names or {}).get(node) or node.name, _natural_order(element, group, buffers, buckets)
+                buffers[node] = Buffer.dense(name or "temporary", node.dtype, node.shape, order)
+
+
+def _natural_order(write: Element, group: Group, buffers: Mapping[Node, Buffer], buckets: Buckets) -> tuple[int, ...]:
+    """The order of the largest source that has all of the result's axes; else row-major."""
+    order = list(range(write.node.rank))
+    dims = {axis: dim for dim, i in enumerate(write.at) for axis in expr.indices(i)}
+    sources = [(buffers[read.node], buffers[read.node].offset(read.at)) for read in group.reads if dims]
+    if sources := [(buffer, offset) for buffer, offset in sources if expr.indices(offset) >= dims.keys()]:
+        _, offset = max(sources, key=lambda source: buckets.most(source[0].span))
+        for place, axis in zip(sorted(dims.values()), memory_order(offset, list(dims), buckets), strict=True):
+            order[place] = dims[axis]
+    return tuple(order)
 
 
 class Region:
@@ -95,6 +119,18 @@ class Region:
             shape, strides = (list(map(self.buckets.most, sizes)) for sizes in (buffer.shape, buffer.strides))
             lines.append(f"{labels[node]}: {buffer.dtype}{list(buffer.shape)} {shape} {strides} {buffer.aligned}")
         return "\n".join(lines)
+
+    @cached_property
+    def dims(self) -> set[Symbol]:
+        """Those of its values and of its scans' steps."""
+        shapes = (node.shape for node in self.group.nodes())
+        return expr.symbols(*itertools.chain(*shapes), *(scan.steps for scan in self.group.scans))
+
+    @cached_property
+    def ceilings(self) -> Mapping[Symbol, int]:
+        """Those of the buckets' that it depends on."""
+        used = self.dims | expr.symbols(*(stride for buffer in self.buffers.values() for stride in buffer.strides))
+        return {symbol: ceiling for symbol, ceiling in self.buckets.ceilings.items() if symbol in used}
 
     def extent(self, band: Sequence[Index]) -> Size:
         return expr.product(axis.extent for axis in band)

@@ -192,14 +192,18 @@ def stack(
 
 
 class _AtAnySize(Traced):
-    """`stack`, recorded once for all lengths and batches."""
+    """`stack`, recorded once for all batches, and for all lengths but that of a single step, which needs no loop."""
 
     def _restate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         mode, x, states, weights, lengths = args
         steps, batch = itertools.islice(telltale_sizes(weights.values()), 2)
-        states = [resized(state, {1: batch}) for state in states]
-        lengths = None if lengths is None else resized(lengths, {0: batch})
-        return (mode, resized(x, {0: steps, 1: batch}), states, weights, lengths), kwargs
+        states = [resized(state, {1: batch}, [1]) for state in states]
+        lengths = None if lengths is None else resized(lengths, {0: batch}, [0])
+        return (mode, resized(x, {0: steps, 1: batch}, [1]), states, weights, lengths), kwargs
+
+    def _title(self, args: Sequence[Any]) -> str:
+        mode, x, *_ = args
+        return f"{mode.lower()}{'_step' * (len(x) == 1)}"
 
 
 _compiled_stack = _AtAnySize(stack)

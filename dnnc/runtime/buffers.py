@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,27 +15,27 @@ from dnnc.ir import expr
 from dnnc.ir.expr import Size, Symbol
 from dnnc.ir.graph import Node
 from dnnc.lowering.target import VECTOR_BYTES, Buffer
+from dnnc.runtime.straight import define, listed
 
 _MOST_CONSTANT_STRIDE = 8
+_PAST_ANY_OFFSET = 1 << 44
+"""A tensor whose memory was freed has its offset for an address."""
 _Guard: Any = guards.TensorGuards
+_empty_strided_cuda: Any = vars(guards)["_empty_strided_cuda"]
 
 
-class Signature:
-    """All that a prepared call assumes of its tensors."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+def signature(tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], bool]:
+    """Tells whether other tensors are all that a call prepared for these assumes."""
+    names: dict[str, object] = {"has_memory": has_memory}
+    tests = []
+    for at, x in enumerate(tensors):
         # Dynamo's guard compares type, dispatch keys, dtype, device, shape, strides and requires_grad, in C++.
         # One guard over all the tensors would refuse a tensor that is given twice.
-        self._guards = [_Guard(x, dynamic_dims_sizes=None, dynamic_dims_strides=None) for x in tensors]
-        self._placements = _placements(tensors)
-
-    def matches(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(map(_Guard.check, self._guards, tensors)) and _placements(tensors) == self._placements
-
-
-def _placements(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Each one's alignment, or -1 if its memory was freed."""
-    return [x.data_ptr() % VECTOR_BYTES if has_memory(x) else -1 for x in tensors]
+        names[f"check{at}"] = _Guard(x, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        tests += [f"check{at}(x{at})", f"(at := x{at}.data_ptr()) % {VECTOR_BYTES} == {x.data_ptr() % VECTOR_BYTES}"]
+        tests += [f"(at > {_PAST_ANY_OFFSET} or has_memory(x{at}))"] * (x.numel() > 0)
+    body = [f"[{listed('x', range(len(tensors)))}] = tensors", f"return {' and '.join(tests) or True}"]
+    return define("tensors", body, names)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
@@ -77,18 +78,15 @@ class Allocation:
             tuple(expr.evaluate(n, sizes) for n in part) for part in (buffer.shape, buffer.strides)
         )
         self.dtype, self.device, self.zeroed = buffer.dtype.storage, device, buffer.zeroed
-        self._index = device.index
-        self._empty = getattr(guards, f"_empty_strided_{device.type}")
+
+    def quick(self) -> Callable[[], torch.Tensor]:
+        """For the current GPU only."""
+        empty = partial(_empty_strided_cuda, self.shape, self.strides, self.dtype)
+        return (lambda: empty().zero_()) if self.zeroed else empty
 
     def __call__(self) -> torch.Tensor:
-        tensor: torch.Tensor
         try:
-            # Inductor's way past the dispatcher knows only the current GPU, and not deterministic mode's NaNs.
-            is_current = self._index is None or self._index == torch._C._cuda_getDevice()
-            if is_current and not torch._C._get_deterministic_algorithms():
-                tensor = self._empty(self.shape, self.strides, self.dtype)
-            else:
-                tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+            tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
         except RuntimeError as error:
             if self.device.type == "cuda":
                 raise  # callers of PyTorch code catch its own OutOfMemoryError
@@ -96,14 +94,10 @@ class Allocation:
         return tensor.zero_() if self.zeroed else tensor
 
 
-def byte_range(tensor: torch.Tensor) -> range:
+def byte_span(tensor: torch.Tensor) -> int:
+    """From its first byte to its last."""
     span = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    return range(tensor.data_ptr(), tensor.data_ptr() + (span * tensor.itemsize if tensor.numel() else 0))
-
-
-def may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = byte_range(a), byte_range(b)
-    return a.device == b.device and max(first.start, second.start) < min(first.stop, second.stop)
+    return span * tensor.itemsize if tensor.numel() else 0
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -1,20 +1,18 @@
-"""Triton source to something that can be launched. Triton keeps the binaries in its own disk cache."""
+"""Triton source to a binary."""
 
 from __future__ import annotations
 
 import hashlib
 import linecache
-import os
 import sys
 import types
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
 import triton
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -24,14 +22,8 @@ from dnnc.lowering import kernel as ir
 from dnnc.lowering.printer import print_kernel, triton_type
 from dnnc.lowering.schedules import Config
 from dnnc.lowering.target import Target
-from dnnc.runtime import interpreter
-from dnnc.runtime.clusters import allow_clusters
-from dnnc.runtime.devices import CPU
-from dnnc.runtime.ptxas import avoid_miscompiles
+from dnnc.runtime import interpreter, ptxas
 from dnnc.triton_kernels.threads import TRITON_BYTES
-
-Launcher: TypeAlias = Callable[[int, int, Sequence[int]], None]
-"""Takes the number of blocks, the stream, and the kernel's arguments, with pointers as integers."""
 
 # The passes form the fused multiply-adds that are allowed, and only kernels that ask for it flush subnormals.
 _OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
@@ -76,61 +68,60 @@ class Kernel:
             return _compile(self)
 
 
-_launchers: dict[tuple[Kernel, torch.device], Launcher] = {}
+class Binary(NamedTuple):
+    cubin: bytes
+    shared_bytes: int
 
 
-def launchers(kernels: Sequence[Kernel], device: torch.device) -> list[Launcher]:
-    """Compiles, in parallel, those that this process has not yet."""
-    missing = list(dict.fromkeys(kernel for kernel in kernels if (kernel, device) not in _launchers))
-    if missing and device == CPU:
-        _launchers.update({(kernel, device): _interpreted(kernel) for kernel in missing})
-    elif missing:
-        with interpreter.LANGUAGE_LOCK, torch.cuda.device(device), ThreadPoolExecutor(os.cpu_count()) as pool:
-            for kernel, compiled in zip(missing, pool.map(_compile, missing), strict=True):
-                _launchers[kernel, device] = _loaded(compiled, kernel.layout)
-    return [_launchers[kernel, device] for kernel in kernels]
+def binary(kernel: Kernel) -> Binary:
+    """The caller holds `LANGUAGE_LOCK`, or is alone in its process.
+
+    It is kept in Triton's cache folder under a key of our own. For its key, Triton first hashes all of its library.
+    """
+    described = kernel.source, kernel.types, kernel.aligned, kernel.capability, kernel.warps
+    folder = get_cache_manager(_digest(repr((described, _toolchain(), get_cache_invalidating_env_vars()))))
+    if file := folder.get_file("binary"):
+        stored = Path(file).read_bytes()
+        cubin, shared_bytes = stored[4:], int.from_bytes(stored[:4])
+    else:
+        compiled = _compile(kernel)
+        assert not compiled.metadata.global_scratch_size
+        cubin, shared_bytes = compiled.asm["cubin"], compiled.metadata.shared
+        folder.put(shared_bytes.to_bytes(4) + cubin, "binary")
+    if kernel.layout:
+        assert 0 < shared_bytes <= TRITON_BYTES
+        return Binary(cubin, TRITON_BYTES + kernel.layout.shared_bytes)
+    return Binary(cubin, shared_bytes)
 
 
-def _interpreted(kernel: Kernel) -> Launcher:
-    function = _function(kernel.name, kernel.source)
-    return lambda blocks, _, arguments: interpreter.run(
-        function, blocks, kernel.types, arguments, kernel.is_cooperative, kernel.layout
-    )
+@cache
+def _toolchain() -> str:
+    """What else a binary depends on."""
+    files = [*sorted(Path(__file__).parents[1].glob("triton_kernels/*.py")), Path(ptxas.__file__), Path(__file__)]
+    return _digest(repr((triton.__version__, [file.read_bytes() for file in files])))
 
 
-def _loaded(compiled: Any, layout: ir.ThreadLayout | None) -> Launcher:
-    run, metadata, cluster = compiled.run, compiled.packed_metadata, layout.cluster if layout else 1
-    if layout:
-        # Compiled as ordinary blocks, and launched as clusters, with more shared memory than Triton knows of.
-        assert 0 < compiled.metadata.shared <= TRITON_BYTES
-        metadata = (compiled.metadata.num_warps, cluster, TRITON_BYTES + layout.shared_bytes)
-        allow_clusters(compiled.function, metadata[2])
-
-    def launch(blocks: int, stream: int, arguments: Sequence[int]) -> None:
-        run(blocks // cluster, 1, 1, stream, compiled.function, metadata, None, None, None, *arguments)
-
-    return launch
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _compile(kernel: Kernel) -> Any:
-    function = _function(kernel.name, kernel.source)
+    function, options = triton_function(kernel.name, kernel.source), {"num_warps": kernel.warps, **_OPTIONS}
     signature = dict(zip(function.arg_names, kernel.types, strict=True))
     hints = {(position,): [["tt.divisibility", 16]] for position in kernel.aligned}
-    launch = {"launch_cooperative_grid": kernel.is_cooperative, "launch_pdl": kernel.starts_early}
-    options = {"num_warps": kernel.warps, **launch, **_OPTIONS}
     source = (GluonASTSource if kernel.layout else ASTSource)(function, signature, {}, hints)
     build = partial(triton.compile, source, GPUTarget("cuda", kernel.capability, 32))
     compiled = build(options)
-    if (ptx := avoid_miscompiles(compiled.asm["ptx"])) == compiled.asm["ptx"]:
+    if (ptx := ptxas.avoid_miscompiles(compiled.asm["ptx"])) == compiled.asm["ptx"]:
         return compiled
-    file = get_cache_manager(hashlib.sha256(ptx.encode()).hexdigest()).put(ptx, "mended.ptx")
+    file = get_cache_manager(_digest(ptx)).put(ptx, "mended.ptx")
     return build(options | {"ir_override": file})
 
 
 @cache
-def _function(name: str, source: str) -> Any:
+def triton_function(name: str, source: str) -> Any:
     """Triton reads a function's source through `inspect`, for which a line cache entry is as good as a file."""
-    module = types.ModuleType(f"dnnc_kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    module = types.ModuleType(f"dnnc_kernel_{_digest(source)[:16]}")
     file = f"<{module.__name__}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     sys.modules[module.__name__] = module

@@ -2,79 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
 from dnnc.ir import expr
-from dnnc.ir.expr import Symbol
+from dnnc.ir.dtypes import U8
 from dnnc.lowering.target import Buffer
 from dnnc.runtime.buffers import Allocation
-from dnnc.runtime.compiler import Launcher, launchers
-from dnnc.runtime.plan import Launch
+from dnnc.runtime.launchers import Launcher, launchers
 from dnnc.runtime.reporting import reporting_launchers
+from dnnc.runtime.stages import Launch, Sizes
+from dnnc.runtime.straight import define, listed
 from dnnc.verbose import is_verbose
 
+Run: TypeAlias = Callable[..., list[torch.Tensor]]
+"""Takes the inputs, and maybe a tensor or None for each output. Gives the outputs, new where none was given."""
 
-class _Step(NamedTuple):
-    launch: Launcher
-    blocks: int
-    slots: list[int]
-    sizes: list[int]
-    allocations: list[tuple[int, Allocation]]
-    releases: list[int]
+_PARAMETERS = "inputs, outs=()"
+_MOST_POOLED_BYTES = 6 << 20
+_POOL_ALIGNMENT = 512
 
 
-class Launches:
+def launching(
+    launches: Sequence[Launch],
+    inputs: Sequence[Buffer],
+    outputs: Sequence[Buffer],
+    sizes: Sizes,
+    device: torch.device,
+    loaded: Sequence[Launcher] = (),
+) -> Run:
     """A buffer is allocated for its first kernel. Scratch is released after its last, so it belongs to one call."""
+    loaded = loaded or (reporting_launchers if is_verbose() else launchers)([x.kernel for x in launches], device)
+    script = _Script([launch.nest.buffers for launch in launches], inputs, outputs, sizes)
+    names: dict[str, object] = {"index": device.index, "nothing": [None] * len(outputs), **script.offsets}
+    names["current_stream"] = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else lambda _: 0
+    for step, (nest, launcher) in enumerate(zip((launch.nest for launch in launches), loaded, strict=True)):
+        blocks, arguments = expr.evaluate(nest.blocks, sizes), [sizes[symbol] for symbol in nest.sizes]
+        names[f"start{step}"] = launcher(blocks, len(nest.buffers), arguments)
+    allocations = {name: Allocation(buffer, sizes, device) for name, buffer in script.allocated.items()}
+
+    plain: Run = define(_PARAMETERS, script.lines, names | allocations)
+    if device.type != "cuda":
+        return plain
+
+    def with_care(*arguments: Any) -> list[torch.Tensor]:
+        with torch.cuda.device(device):
+            return plain(*arguments)
+
+    # Inductor's way past the dispatcher knows only the current GPU, and not deterministic mode's NaNs.
+    checks = {"current_gpu": torch._C._cuda_getDevice, "is_deterministic": torch._C._get_deterministic_algorithms}
+    quick = {name: allocation.quick() for name, allocation in allocations.items()}
+    guard = "if current_gpu() != index or is_deterministic(): return with_care(inputs, outs)"
+    return define(_PARAMETERS, [guard, *script.lines], names | quick | checks | {"with_care": with_care})
+
+
+class _Script:
+    """Tensor `x3` lies at `p3`, and `new3` makes it.
+
+    An allocation costs half as much as a launch, so where there is little scratch, it is all cut from one pool.
+    """
 
     def __init__(
-        self,
-        launches: Sequence[Launch],
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        sizes: Mapping[Symbol, int],
-        device: torch.device,
+        self, steps: Sequence[Sequence[Buffer]], inputs: Sequence[Buffer], outputs: Sequence[Buffer], sizes: Sizes
     ) -> None:
-        slots = {buffer: slot for slot, buffer in enumerate([*inputs, *outputs])}
-        last_use = {buffer: launch for launch in launches for buffer in launch.nest.buffers if buffer not in slots}
-        slots |= {buffer: slot for slot, buffer in enumerate(last_use, len(inputs) + len(outputs))}
-        unallocated = {buffer: (slots[buffer], Allocation(buffer, sizes, device)) for buffer in [*outputs, *last_use]}
-        self._device_index = device.index
-        self._outputs = slice(len(inputs), len(inputs) + len(outputs))
-        self._no_outs, self._scratch = [None] * len(outputs), [None] * len(last_use)
-        self._steps = []
-        load = reporting_launchers if is_verbose() else launchers
-        for launch, launcher in zip(launches, load([launch.kernel for launch in launches], device), strict=True):
-            nest = launch.nest
-            step = _Step(
-                launcher,
-                expr.evaluate(nest.blocks, sizes),
-                [slots[buffer] for buffer in nest.buffers],
-                [sizes[symbol] for symbol in nest.sizes],
-                [unallocated.pop(buffer) for buffer in nest.buffers if buffer in unallocated],
-                [slots[buffer] for buffer in nest.buffers if last_use.get(buffer) is launch],
-            )
-            self._steps.append(step)
-        self._empty_outputs = list(unallocated.values())
+        self._slots = slots = {buffer: slot for slot, buffer in enumerate([*inputs, *outputs])}
+        given, results = range(len(inputs)), range(len(inputs), len(inputs) + len(outputs))
+        last_use = {buffer: step for step, buffers in enumerate(steps) for buffer in buffers if buffer not in slots}
+        self.allocated: dict[str, Buffer] = {}
+        self.offsets: dict[str, int] = {}
+        self.lines = [f"[{listed('x', given)}] = inputs", f"[{listed('x', results)}] = outs or nothing"]
+        self.lines += ["stream = current_stream(index)", *(f"p{slot} = x{slot}.data_ptr()" for slot in given)]
+        self._placed = set(inputs)
+        pooled = self._pool([buffer for buffer in last_use if not buffer.zeroed], sizes)
+        for step, buffers in enumerate(steps):
+            pointers = listed("p", map(self._place, buffers))
+            self.lines.append(f"start{step}(stream, {pointers})")
+            self.lines += [f"del x{slots[x]}" for x in buffers if last_use.get(x) == step and x not in pooled]
+        self.lines.append(f"return [{listed('x', map(self._place, outputs))}]")
 
-    def __call__(self, inputs: Sequence[torch.Tensor], outs: Sequence[torch.Tensor | None] = ()) -> list[torch.Tensor]:
-        """The outputs: those in `outs`, and new tensors for the rest."""
-        index = self._device_index
-        if index is not None and index != torch._C._cuda_getDevice():
-            with torch.cuda.device(index):
-                return self(inputs, outs)
-        stream = 0 if index is None else torch._C._cuda_getCurrentRawStream(index)
-        tensors: list[Any] = [*inputs, *(outs or self._no_outs), *self._scratch]
-        for launch, blocks, slots, sizes, allocations, releases in self._steps:
-            for slot, allocate in allocations:
-                if tensors[slot] is None:
-                    tensors[slot] = allocate()
-            launch(blocks, stream, [tensors[slot].data_ptr() for slot in slots] + sizes)
-            for slot in releases:
-                tensors[slot] = None
-        for slot, allocate in self._empty_outputs:
-            if tensors[slot] is None:
-                tensors[slot] = allocate()
-        return tensors[self._outputs]
+    def _place(self, buffer: Buffer) -> int:
+        is_result, slot = buffer in self._slots, self._slots.setdefault(buffer, len(self._slots))
+        if buffer not in self._placed:
+            self._placed.add(buffer)
+            self.allocated[f"new{slot}"] = buffer
+            self.lines += [
+                f"if x{slot} is None: " * is_result + f"x{slot} = new{slot}()",
+                f"p{slot} = x{slot}.data_ptr()",
+            ]
+        return slot
+
+    def _pool(self, scratch: Sequence[Buffer], sizes: Sizes) -> set[Buffer]:
+        spans = (max(expr.evaluate(buffer.span, sizes), 0) * buffer.dtype.itemsize for buffer in scratch)
+        *offsets, total = itertools.accumulate((n + -n % _POOL_ALIGNMENT for n in spans), initial=0)
+        if len(scratch) < 2 or total > _MOST_POOLED_BYTES:
+            return set()
+        pool = self._place(Buffer.dense("pool", U8, (total,)))
+        for buffer, offset in zip(scratch, offsets, strict=True):
+            slot = self._slots[buffer] = len(self._slots)
+            self.offsets[f"offset{slot}"] = offset
+            self.lines.append(f"p{slot} = p{pool} + offset{slot}")
+        self._placed.update(scratch)
+        return set(scratch)

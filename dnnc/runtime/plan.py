@@ -2,97 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from dnnc.ir import expr
+import torch
+
 from dnnc.ir.graph import Graph, Node
-from dnnc.ir.groups import Element, Group
-from dnnc.lowering import kernel as ir
-from dnnc.lowering.region import Region, memory_order
-from dnnc.lowering.schedules import Config, build
-from dnnc.lowering.schedules.recurrence import are_better_apart
+from dnnc.ir.groups import Group
+from dnnc.lowering.names import distinct_names
+from dnnc.lowering.region import Region, allocate
+from dnnc.lowering.schedules import writes_in_place
 from dnnc.lowering.target import Buckets, Buffer, Target
-from dnnc.runtime.compiler import Kernel
-
-
-@dataclass(frozen=True)
-class Launch:
-    kernel: Kernel
-    nest: ir.Kernel
+from dnnc.runtime.stages import Chooser, Launch, OwnKernels, Sizes, Stage, Stages
 
 
 @dataclass(frozen=True)
 class Plan:
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
-    regions: Sequence[Region]
-    launches: Sequence[Launch]
+    stages: Sequence[Stage]
+
+    @cached_property
+    def launches(self) -> Sequence[Launch]:
+        return [launch for stage in self.stages for launch in stage.launches]
 
     def can_replace(self, output: Buffer, source: Buffer) -> bool:
         """Whether the two may be the same memory: each element is last read by the thread that then writes it."""
-        written = False
-        for region in self.regions:
-            buffers = set(region.buffers.values())
-            if source in buffers and (written or (output in buffers and not _reads_in_place(region, output, source))):
-                return False
-            written |= output in buffers
-        return True
+        writing, reading = self._users[output][0], self._users.get(source, [-1])[-1]
+        stage = self.stages[writing]
+        return reading < writing or (reading == writing and writes_in_place(stage.region, stage.config, output, source))
+
+    @cached_property
+    def _users(self) -> Mapping[Buffer, list[int]]:
+        users: dict[Buffer, list[int]] = {}
+        for place, stage in enumerate(self.stages):
+            for buffer in stage.region.buffers.values():
+                users.setdefault(buffer, []).append(place)
+        return users
 
 
-def make_plan(
-    graph: Graph,
-    groups: Sequence[Group],
-    given: Mapping[Node, Buffer],
-    buckets: Buckets,
-    target: Target,
-    choose: Callable[[Region], Config],
-) -> Plan:
-    """`given` has a buffer for every input, and for each result that the caller brings."""
-    buffers, regions = dict(given), []
-    for output in graph.outputs:
-        if output.node not in buffers and (output.order is not None or output.node.is_empty):
-            buffers[output.node] = Buffer.dense(output.name, output.node.dtype, output.node.shape, output.order)
-    names = {output.node: output.name for output in graph.outputs}
-    for group in groups:
-        for element in group.reads + group.writes:
-            if (node := element.node) not in buffers:
-                order = _natural_order(element, group, buffers, buckets)
-                buffers[node] = Buffer.dense(names.get(node) or node.name or "temporary", node.dtype, node.shape, order)
-        if not all(write.node.is_empty for write in group.writes):
-            whole, *apart = (Region(graph.name, x, buffers, buckets, target) for x in (group, *group.apart()))
-            regions += apart if apart[1:] and are_better_apart(whole, apart) else [whole]
-    # In a chain, each launch overlaps the kernel before. A recurrence waits, to find every multiprocessor free.
-    is_a_chain = len(regions) > 1 and target.capability >= 90
-    # A stack's layers are alike, and ranking configs is most of the work here.
-    configs = {fingerprint: choose(x) for fingerprint, x in {x.fingerprint: x for x in regions}.items()}
-    launches = [y for x in regions for y in lower(x, configs[x.fingerprint], is_a_chain and not x.recurrence)]
-    return Plan(
-        [buffers[x] for x in graph.inputs], [buffers[output.node] for output in graph.outputs], regions, launches
-    )
+class Planner:
+    """Makes a graph's plans for one set of layouts."""
 
+    def __init__(
+        self,
+        graph: Graph,
+        groups: Sequence[Group],
+        given: Mapping[Node, Buffer],
+        target: Target,
+        chooser: Chooser,
+        own: OwnKernels,
+    ) -> None:
+        """`given` has a buffer for every input, and for each result that the caller brings."""
+        self._graph, self._groups, self._target, self._buffers = graph, groups, target, dict(given)
+        for output in graph.outputs:
+            if output.node not in given and (output.order is not None or output.node.is_empty):
+                self._buffers[output.node] = Buffer.dense(
+                    output.name, output.node.dtype, output.node.shape, output.order
+                )
+        self._filled = [group for group in groups if not all(write.node.is_empty for write in group.writes)]
+        self._names: Sequence[str] = []
+        self._stages = Stages(chooser, own, len(self._filled) > 1)
+        self._plans: dict[Hashable, Plan] = {}
 
-def lower(region: Region, config: Config, starts_early: bool = False) -> list[Launch]:
-    nests = (nest.started_early() if starts_early else nest for nest in build(region, config))
-    return [Launch(Kernel.of(nest, config, region.target), nest) for nest in nests]
-
-
-def _natural_order(write: Element, group: Group, buffers: Mapping[Node, Buffer], buckets: Buckets) -> tuple[int, ...]:
-    """The order of the largest source that has all of the result's axes; else row-major."""
-    order = list(range(write.node.rank))
-    dims = {axis: dim for dim, i in enumerate(write.at) for axis in expr.indices(i)}
-    sources = [(buffers[read.node], buffers[read.node].offset(read.at)) for read in group.reads if dims]
-    if sources := [(buffer, offset) for buffer, offset in sources if expr.indices(offset) >= dims.keys()]:
-        _, offset = max(sources, key=lambda source: buckets.most(source[0].span))
-        for place, axis in zip(sorted(dims.values()), memory_order(offset, list(dims), buckets), strict=True):
-            order[place] = dims[axis]
-    return tuple(order)
-
-
-def _reads_in_place(region: Region, output: Buffer, source: Buffer) -> bool:
-    group = region.group
-    offsets = {access.offset for access in region.accesses if access.buffer in (output, source)}
-    spaces = {region.buffers[write.node]: group.space_of(write) for write in group.writes}
-    # A value that is read once a row may be read by every block of a split row.
-    is_shared = not spaces.get(output) and any(spaces.values())
-    return len(offsets) == 1 and output.dtype.itemsize == source.dtype.itemsize and not is_shared
+    def plan(self, buckets: Buckets, sizes: Sizes, device: torch.device) -> Plan:
+        if (key := tuple(buckets.ceilings.items())) not in self._plans:
+            graph, buffers = self._graph, self._buffers
+            allocate(self._groups, buffers, buckets, {output.node: output.name for output in graph.outputs})
+            regions = [Region(graph.name, group, buffers, buckets, self._target) for group in self._filled]
+            self._names = self._names or distinct_names(graph, regions)
+            for region, name in zip(regions, self._names, strict=True):
+                region.name = name
+            stages = [stage for region in regions for stage in self._stages.of(region, sizes, device)]
+            self._plans[key] = Plan(
+                [buffers[x] for x in graph.inputs], [buffers[y.node] for y in graph.outputs], stages
+            )
+        return self._plans[key]

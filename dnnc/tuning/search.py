@@ -1,35 +1,36 @@
-"""Times a region's most promising configs on scratch data, and checks that each gives the right result."""
+"""Finds a region's fastest config. Workers compile the next candidates while the GPU times the last ones."""
 
 from __future__ import annotations
 
 import contextlib
-import math
+import queue
+import statistics
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-from triton.runtime.errors import OutOfResources
+from dnnc.errors import Error
+from dnnc.lowering.schedules import Config, estimates
+from dnnc.runtime.compiler import Binary
+from dnnc.runtime.stages import Launch, lower
+from dnnc.tuning.bench import Bench
+from dnnc.tuning.guide import Guide
+from dnnc.tuning.workers import Workers
 
-from dnnc.ir import expr
-from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import Config
-from dnnc.lowering.target import Buffer
-from dnnc.runtime.buffers import Allocation
-from dnnc.runtime.checking import Tolerance, random_values
-from dnnc.runtime.compiler import launchers
-from dnnc.runtime.executable import Sizes
-from dnnc.runtime.launch import Launches
-from dnnc.runtime.plan import lower
-from dnnc.tuning.measure import Timer
-
-_BATCH = 16
-_BATCHES = 3
-_FINALISTS = 4
+_LOSING = 1.15
+_FINALISTS = 5
+_ROUNDS = 3
 _NOISE = 0.003
-_RECURRENT_SCALE = 1 / 32
-"""With weights of unit size a recurrence is chaotic, and two right results end far apart."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """For one region."""
+
+    candidates: float = 96
+    seconds: float = 8
 
 
 @dataclass(frozen=True)
@@ -46,71 +47,62 @@ class Outcome:
 
 
 def search(
-    region: Region,
-    legal: Sequence[Config],
-    sizes: Sizes,
-    device: torch.device,
-    deadline: float,
-    on_progress: Callable[[int, int], None],
+    bench: Bench, default: Config, workers: Workers, limits: Limits, on_progress: Callable[[int, int], None]
 ) -> Outcome:
-    """`legal` is in the cost model's order. Its first is the untuned choice, and the reference for the others."""
-    timer, generator = Timer(device), torch.Generator(device).manual_seed(0)
-    buffers = list(dict.fromkeys(region.buffers.values()))
-    scale = _RECURRENT_SCALE if region.recurrence else 1
-    tensors = {buffer: _scratch(buffer, sizes, generator, scale) for buffer in buffers}
-    written = [region.buffers[write.node] for write in region.group.writes]
-    tolerance = Tolerance(region.group.nodes())
-    expected: list[torch.Tensor] = []
-    runs: dict[Config, Callable[[], object]] = {}
-    timings: dict[Config, float] = {}
-    untried, total = list(legal), min(len(legal), _BATCH * _BATCHES)
-    for start in range(0, total, _BATCH):
-        if start and time.monotonic() > deadline:
-            break
-        lowered = {config: lower(region, config) for config in _next_batch(untried, timings)}
-        untried = [config for config in untried if config not in lowered]
-        with contextlib.suppress(OutOfResources):
-            launchers([launch.kernel for launches in lowered.values() for launch in launches], device)
-        for done, (config, launches) in enumerate(lowered.items(), start + 1):
-            on_progress(done, total)
-            try:
-                run = partial(Launches(launches, buffers, (), sizes, device), list(tensors.values()))
-            except OutOfResources:
-                if config == legal[0]:
-                    raise
-                continue
-            for buffer in written:
-                tensors[buffer].fill_(float("nan") if buffer.dtype.is_float else done % 2)
-            run()
-            expected = expected or [tensors[buffer].clone() for buffer in written]
-            if all(tolerance.error(tensors[b], want, b.dtype) <= 1 for b, want in zip(written, expected, strict=True)):
-                runs[config], timings[config] = run, timer.microseconds(run, 5)
-    default = legal[0]
-    finals = {c: timer.microseconds(runs[c]) for c in [default, *sorted(timings, key=timings.__getitem__)[:_FINALISTS]]}
+    """The `default` is the untuned choice, and the reference for the others' results."""
+    deadline, timer = time.monotonic() + limits.seconds, bench.timer
+    guide = Guide(estimates(bench.region), default)
+    total = int(min(len(guide.untried), limits.candidates))
+    arrivals = _Arrivals(bench, guide, workers, total)
+    runs = {default: bench.runner(lower(bench.region, default))}
+    bench.is_right(runs[default])
+    guide.timings[default] = timer.microseconds(runs[default], 7)
+    for done, (config, run) in enumerate(arrivals.until(deadline), 1):
+        on_progress(done, total)
+        if run and bench.is_right(run):
+            guide.timings[config] = timer.microseconds(run, 1)
+            if guide.timings[config] < _LOSING * min(guide.timings.values()):
+                runs[config], guide.timings[config] = run, timer.microseconds(run, 7)
+    finalists = dict.fromkeys([default, *sorted(runs, key=guide.timings.__getitem__)[:_FINALISTS]])
+    finals = _in_turns(bench, {config: runs[config] for config in finalists})
     best = min(finals, key=lambda config: finals[config] * (1 if config == default else 1 + _NOISE))
-    return Outcome(
-        region.name, best, finals[default], finals[best], sum(t.nbytes for t in tensors.values()), timings | finals
-    )
+    return Outcome(bench.region.name, best, finals[default], finals[best], bench.bytes, guide.timings | finals)
 
 
-def _next_batch(untried: Sequence[Config], timings: Mapping[Config, float]) -> list[Config]:
-    """First the model's favourites. Then mostly the neighbours of the fastest so far, where the model may be wrong."""
-    leaders = sorted(timings, key=timings.__getitem__)[:2]
-    nearest = sorted(untried, key=lambda config: min(_distance(config, x) for x in leaders)) if leaders else []
-    return list(dict.fromkeys([*nearest[: _BATCH * 2 // 3], *untried]))[:_BATCH]
+def _in_turns(bench: Bench, runs: Mapping[Config, Callable[[], object]]) -> dict[Config, float]:
+    """So that a clock that sinks as the GPU warms up favours none."""
+    rounds = [{config: bench.timer.microseconds(run, 7) for config, run in runs.items()} for _ in range(_ROUNDS)]
+    return {config: statistics.median(times[config] for times in rounds) for config in runs}
 
 
-def _distance(a: Config, b: Config) -> float:
-    """In doublings. The tile counts by what each thread gets of it, so that scaling a whole block is one step."""
-    first, second = ([c.warps, c.pieces, max(c.lag, 1), *c.unroll, *c.lanes[1:], c.lanes[0] / c.warps] for c in (a, b))
-    if (a.schedule, len(first)) != (b.schedule, len(second)):
-        return math.inf
-    return sum(abs(math.log2(x / y)) for x, y in zip(first, second, strict=True))
+class _Arrivals:
+    """Keeps every worker busy with the guide's next choice, until so many were asked for."""
 
+    def __init__(self, bench: Bench, guide: Guide, workers: Workers, total: int) -> None:
+        self._bench, self._guide, self._workers, self._unasked, self._awaited = bench, guide, workers, total, 0
+        self._compiled: queue.SimpleQueue[tuple[Config, Sequence[Launch], list[Binary] | BaseException]]
+        self._compiled = queue.SimpleQueue()
+        self._ask()
 
-def _scratch(buffer: Buffer, sizes: Sizes, generator: torch.Generator, scale: float) -> torch.Tensor:
-    """Random values with the buffer's strides and alignment."""
-    layout, offset = Allocation(buffer, sizes, generator.device), int(not buffer.aligned)
-    span = max(expr.evaluate(buffer.span, sizes), 0)
-    values = random_values(buffer.dtype, [span + offset], generator, scale)
-    return values.as_strided(layout.shape, layout.strides, offset)
+    def until(self, deadline: float) -> Iterator[tuple[Config, Callable[[], object] | None]]:
+        """Each with how to run it, unless it failed to compile or does not fit on the GPU."""
+        with contextlib.suppress(queue.Empty):
+            while self._awaited and (left := deadline - time.monotonic()) > 0:
+                config, launches, binaries = self._compiled.get(timeout=min(left, threading.TIMEOUT_MAX))
+                self._awaited, run = self._awaited - 1, None
+                with contextlib.suppress(Error):
+                    run = None if isinstance(binaries, BaseException) else self._bench.runner(launches, binaries)
+                yield config, run
+                self._ask()
+        if self._awaited:
+            self._workers.stop()
+
+    def _ask(self) -> None:
+        while self._unasked and self._awaited < self._workers.count:
+            config = self._guide.next()
+            launches = lower(self._bench.region, config)
+            self._workers.compile([x.kernel for x in launches], partial(self._arrive, config, launches))
+            self._unasked, self._awaited = self._unasked - 1, self._awaited + 1
+
+    def _arrive(self, config: Config, launches: Sequence[Launch], binaries: list[Binary] | BaseException) -> None:
+        self._compiled.put((config, launches, binaries))

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 
 from dnnc.errors import Error
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config, ranked_configs
-from dnnc.runtime.executable import Sizes
+from dnnc.runtime.stages import Sizes
 from dnnc.tuning import search, store
+from dnnc.tuning.bench import Bench
 from dnnc.tuning.measure import require_gpu
+from dnnc.tuning.workers import Workers
 from dnnc.verbose import log, silenced
 
 
@@ -25,34 +30,38 @@ class Untuned:
         self.missing: set[str] = set()
         """The fingerprints of the regions that were left without a winner."""
 
-    def __call__(self, region: Region, sizes: Sizes, device: torch.device) -> Config:
-        legal = ranked_configs(region)
-        stored = store.find(region, legal) if device.type != "cpu" else None
-        if stored:
+    def winner(self, region: Region, sizes: Sizes, device: torch.device) -> Config | None:
+        if stored := device.type != "cpu" and store.find(region):
             log("winner", f"for @{region.name}: {stored}")
-        return stored or self.on_miss(region, legal, sizes, device)
+        return stored or self.on_miss(region, sizes, device)
 
-    def on_miss(self, region: Region, legal: list[Config], sizes: Sizes, device: torch.device) -> Config:
+    def guess(self, region: Region) -> Config:
+        return ranked_configs(region)[0]
+
+    def on_miss(self, region: Region, sizes: Sizes, device: torch.device) -> Config | None:
         if device.type == "cuda":
             self.missing.add(region.fingerprint)
-        return legal[0]
+        return None
 
 
 class Tuner(Untuned):
-    def __init__(self, budget: float, on_progress: Callable[[str, int, int], None]) -> None:
+    limits = search.Limits()
+
+    def __init__(self, budget: float, on_progress: Callable[[str, int, int], None], workers: Workers) -> None:
         super().__init__()
-        self.deadline, self.on_progress = time.monotonic() + budget, on_progress
+        self.deadline, self.on_progress, self.workers = time.monotonic() + budget, on_progress, workers
         self.outcomes: list[search.Outcome] = []
+        self._lock = threading.Lock()
 
-    def on_miss(self, region: Region, legal: list[Config], sizes: Sizes, device: torch.device) -> Config:
-        if device.type != "cuda" or time.monotonic() > self.deadline or torch.cuda.is_current_stream_capturing():
-            return super().on_miss(region, legal, sizes, device)
-
-        def report(done: int, total: int) -> None:
-            self.on_progress(region.name, done, total)
-
-        with silenced():  # printing would count towards the candidates' times
-            outcome = search.search(region, legal, sizes, device, self.deadline, report)
+    def on_miss(self, region: Region, sizes: Sizes, device: torch.device) -> Config | None:
+        with self._lock:  # two searches at once would spoil each other's times
+            left = self.deadline - time.monotonic()
+            if device.type != "cuda" or left <= 0 or torch.cuda.is_current_stream_capturing():
+                return super().on_miss(region, sizes, device)
+            with silenced():  # printing would count towards the candidates' times
+                bench, report = Bench(region, sizes, device), partial(self.on_progress, region.name)
+                limits = replace(self.limits, seconds=min(self.limits.seconds, left))
+                outcome = search.search(bench, self.guess(region), self.workers, limits, report)
         log("tuned", f"@{region.name}: {outcome.config}; {outcome.before:.1f} to {outcome.after:.1f} us")
         store.save(region, outcome.config, outcome.after)
         self.outcomes.append(outcome)
@@ -75,8 +84,9 @@ def tune(
     require_gpu("tuning")
     if not isinstance(budget, int | float) or not budget > 0:
         raise Error(f"the budget must be a positive number of seconds, not {budget!r}")
-    outer, chooser = chooser, Tuner(budget, on_progress)
-    try:
-        yield chooser.outcomes
-    finally:
-        chooser = outer if isinstance(outer, Tuner) else Untuned()
+    with Workers() as workers:
+        outer, chooser = chooser, Tuner(budget, on_progress, workers)
+        try:
+            yield chooser.outcomes
+        finally:
+            chooser = outer if isinstance(outer, Tuner) else Untuned()

@@ -17,7 +17,7 @@ import platformdirs
 
 from dnnc.errors import Error
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import Config
+from dnnc.lowering.schedules import Config, ranked_configs
 from dnnc.tuning.winners import Winner, read_winners
 
 FORMAT_VERSION = 1
@@ -35,10 +35,14 @@ def store_path() -> Path:
     return Path(os.environ.get("DNNC_CACHE_DIR") or platformdirs.user_cache_dir("dnnc")) / "tunings.sqlite"
 
 
-def find(region: Region, legal: Sequence[Config]) -> Config | None:
+def find(region: Region) -> Config | None:
     """The first winner that is still legal: from the file that `DNNC_TUNINGS` names, or else from the store."""
-    matches = (config for winner in _candidates(_key(region)) for config in legal if _describes(winner.config, config))
-    return next(matches, None)
+    return first_legal(region, _candidates(_key(region)))
+
+
+def first_legal(region: Region, winners: Iterable[Winner]) -> Config | None:
+    legal = cache(lambda: ranked_configs(region))
+    return next((config for winner in winners for config in legal() if _describes(winner.config, config)), None)
 
 
 def save(region: Region, config: Config, microseconds: float) -> None:
@@ -107,7 +111,7 @@ def _chosen(config: Config) -> dict[str, Any]:
 
 def _describes(stored: dict[str, Any], config: Config) -> bool:
     """A field that has its default may be stated or left out."""
-    return _chosen(config).items() <= stored.items() <= _settings(config).items()
+    return stored.items() <= _settings(config).items() and _chosen(config).items() <= stored.items()
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from support import program
 import dnnc
 from dnnc.cli import bench, tune
 from dnnc.runtime.devices import CPU
+from dnnc.tuning import bench as tuning_bench
 from dnnc.tuning import search, session
 
 
@@ -28,13 +29,14 @@ class EverFasterTimer:
 
 @pytest.fixture(autouse=True)
 def _pretend_gpu(monkeypatch):
-    for module in (bench, tune, search):
+    for module in (bench, tune, tuning_bench):
         monkeypatch.setattr(module, "Timer", EverFasterTimer)
     for module in (bench, tune, session):
         monkeypatch.setattr(module, "require_gpu", lambda _: CPU)
-    choose, find = session.Untuned.__call__, search.search
-    monkeypatch.setattr(session.Untuned, "__call__", lambda *args: choose(*args[:3], torch.device("cuda", 0)))
-    monkeypatch.setattr(search, "search", lambda *args: find(*args[:3], CPU, *args[4:]))
+    winner = session.Untuned.winner
+    monkeypatch.setattr(session.Untuned, "winner", lambda *args: winner(*args[:3], torch.device("cuda", 0)))
+    monkeypatch.setattr(session, "Bench", lambda region, sizes, _: tuning_bench.Bench(region, sizes, CPU))
+    monkeypatch.setattr(session.Tuner, "limits", search.Limits(3, 60))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     with dnnc.interpret():
         yield

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from support import assert_same, compiled, randn
@@ -65,3 +67,26 @@ def test_a_cuda_graph_resets_the_scratch():
         x.normal_()
         graph.replay()
         torch.testing.assert_close(y, x.softmax(1), rtol=1e-4, atol=0)
+
+
+def test_threads_share_a_call_on_their_own_streams():
+    function = compiled("%x: f32[B, 64], %w: f32[64, 64]", "%z = matmul(%x, %w)  %y = softmax(%z, axis = 1)")
+    xs, w = randn(8, 100, 64), randn(64, 64)
+    expected = [function(x, w) for x in xs]
+    torch.cuda.synchronize()
+
+    def count_wrong(at):
+        with torch.cuda.stream(torch.cuda.Stream() if at % 2 else None):
+            return int(sum((function(xs[at], w) != expected[at]).sum() for _ in range(500)))
+
+    with ThreadPoolExecutor(len(xs)) as pool:
+        assert list(pool.map(count_wrong, range(len(xs)))) == [0] * len(xs)
+
+
+def test_a_call_does_not_wait_for_the_gpu():
+    layer, x, passed = dnnc.nn.LSTM(64, 64, device="cuda"), randn(5, 3, 64), torch.cuda.Event()
+    for cycles in (0, 0, 2 * 10**9):
+        torch.cuda._sleep(cycles)
+        passed.record()
+        layer(x)[0].sum().backward()
+    assert not passed.query()

@@ -28,5 +28,5 @@ def test_when_it_is_off_a_warm_call_runs_none_of_its_code(value, monkeypatch, ca
         function(x)
     finally:
         sys.setprofile(None)
-    assert any(file.endswith("launch.py") for file in files)
+    assert any(file == "<dnnc call>" for file in files)
     assert (files & {verbose.__file__, reporting.__file__}, capsys.readouterr().err) == (set(), "")

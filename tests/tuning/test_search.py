@@ -57,3 +57,18 @@ def test_tuning_needs_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(dnnc.Error, match="needs a GPU"), dnnc.tune():
         pass
+
+
+@pytest.mark.gpu
+def test_a_backward_pass_is_tuned():
+    x = torch.randn(300, 70, device="cuda", requires_grad=True)
+    with dnnc.tune() as outcomes:
+        dnnc.ops.softmax(x, 1).backward(x.detach())
+    assert [found.name for found in outcomes] == ["softmax", "softmax_backward"]
+
+
+@pytest.mark.gpu
+def test_fusion_is_tuned():
+    with dnnc.tune() as outcomes:
+        check(compiled("%x: f16[256, 256], %w: f16[256, 256]", "%z = mish(%x)  %y = matmul(%z, %w)"))
+    assert "cut" in {config.schedule for config in outcomes[0].timings}

@@ -20,7 +20,7 @@ from dnnc.tuning.winners import Winner, read_winners, to_json
 def region(rows=100, op="softmax", name="x", target=Target()):
     graph = expand(dnnc.parse(program(f"%{name}: f16[B, 256]", f"%y = {op}(%{name}, axis = 1)")).entry, {})
     x = torch.empty(rows, 256, dtype=torch.half, device="meta")
-    return Executable(graph).plan([x], (), {Symbol("B"): rows}, target, session.chooser).regions[0]
+    return Executable(graph).plan([x], (), {Symbol("B"): rows}, target, session.chooser).stages[0].region
 
 
 def export(folder):
@@ -32,16 +32,16 @@ def export(folder):
 
 def test_a_winner_serves_its_computation_bucket_and_gpu():
     legal = ranked_configs(region())
-    assert store.find(region(), legal) is None
+    assert store.find(region()) is None
     store.save(region(), legal[5], 1.0)
-    assert store.find(region(rows=120, name="renamed"), legal) == legal[5]
+    assert store.find(region(rows=120, name="renamed")) == legal[5]
     for other in (region(rows=300), region(op="log_softmax"), region(target=Target("another GPU"))):
-        assert store.find(other, legal) is None
+        assert store.find(other) is None
 
 
 def test_a_winner_that_is_no_longer_legal_is_passed_over():
     store.save(region(), Config("row", 3, (7, 7), (1,)), 1.0)
-    assert store.find(region(), ranked_configs(region())) is None
+    assert store.find(region()) is None
 
 
 @pytest.mark.parametrize("defaults", ["", '"lag": 0, "pieces": 1, '])
@@ -55,7 +55,7 @@ def test_a_store_of_format_1_is_read(defaults, tmp_path):
                 '{{{defaults}"lanes": [8, 256], "schedule": "row", "unroll": [1], "warps": 8}}', 2.5);
             PRAGMA user_version = 1;
         """)
-    assert store.find(region(), ranked_configs(region())) == Config("row", 8, (8, 256), (1,))
+    assert store.find(region()) == Config("row", 8, (8, 256), (1,))
     assert [(x.name, x.microseconds) for x in read_winners(export(tmp_path))] == [("f", 2.5)]
 
 
@@ -68,7 +68,7 @@ def test_a_newer_or_a_damaged_store_is_left_alone():
         store.save(region(), legal[1], 1.0)
     store.store_path().write_text("not a database")
     with pytest.raises(dnnc.Error, match="cannot use the tuning store"):
-        store.find(region(), legal)
+        store.find(region())
     assert store.store_path().read_text() == "not a database"
 
 
@@ -77,24 +77,29 @@ def searches(monkeypatch):
     """The regions that were searched. In place of timing, the last legal config wins."""
     searched = []
 
-    def fake(region, legal, *_):
+    def fake(region, *_):
         searched.append(region)
-        return search.Outcome(region.name, legal[-1], 2.0, 1.0, 0, {})
+        return search.Outcome(region.name, ranked_configs(region)[-1], 2.0, 1.0, 0, {})
 
+    monkeypatch.setattr(session, "Bench", lambda region, *_: region)
     monkeypatch.setattr(search, "search", fake)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     return searched
 
 
 def tuned(regions):
-    return [session.Tuner(60, print)(x, {}, torch.device("cuda", 0)) for x in regions]
+    return [session.Tuner(60, print, None).winner(x, {}, torch.device("cuda", 0)) for x in regions]
 
 
 @pytest.mark.parametrize("through", ["import", "DNNC_TUNINGS"])
 def test_an_export_gives_the_same_configs_with_no_timing(searches, through, tmp_path, monkeypatch):
     product = expand(dnnc.parse(program("%x: f16[512, 512]", "%y = matmul(%x, %x)")).entry, {})
     x = torch.empty(512, 512, dtype=torch.half, device="meta")
-    regions = [region(), region(rows=5000), *Executable(product).plan([x], (), {}, Target(), session.chooser).regions]
+    regions = [
+        region(),
+        region(rows=5000),
+        Executable(product).plan([x], (), {}, Target(), session.chooser).stages[0].region,
+    ]
     configs, file = tuned(regions), export(tmp_path)
     assert (searches, configs) == (regions, [ranked_configs(x)[-1] for x in regions])
     if through == "import":
@@ -118,7 +123,9 @@ def test_the_shared_file_goes_first_while_its_winner_is_legal(tmp_path, monkeypa
     store.save(region(), legal[1], 1.0)
     monkeypatch.setenv("DNNC_TUNINGS", str(export(tmp_path)))
     store.save(region(), legal[2], 1.0)
-    assert [store.find(region(), configs) for configs in (legal, legal[2:])] == [legal[1], legal[2]]
+    assert store.find(region()) == legal[1]
+    monkeypatch.setattr(store, "ranked_configs", lambda _: legal[2:])
+    assert store.find(region()) == legal[2]
 
 
 def test_a_missing_shared_file_is_an_error(monkeypatch):
@@ -131,7 +138,7 @@ def test_a_winner_with_a_field_from_a_newer_dnnc_is_passed_over():
     legal = ranked_configs(region())
     store.save(region(), legal[1], 1.0)
     store.add([x._replace(config=x.config | {"novelty": 2}) for x in store.winners()])
-    assert store.find(region(), legal) is None
+    assert store.find(region()) is None
 
 
 def numbered(name, count):

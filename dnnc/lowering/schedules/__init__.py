@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import column, contraction, pointwise, recurrence, reduction, row, staged, window
+from dnnc.lowering.schedules import column, contraction, cut, pointwise, recurrence, reduction, row, staged, window
 from dnnc.lowering.schedules.config import Config
 from dnnc.lowering.schedules.recurrence import in_order, parallel_scan
+from dnnc.lowering.target import Buffer
+from dnnc.passes.garbage import collecting_later
 
-__all__ = ["Config", "build", "ranked_configs"]
+__all__ = ["Config", "build", "compromise", "estimates", "ranked_configs", "writes_in_place"]
 
 _BUILDERS = {
     "pointwise": pointwise.build,
@@ -22,19 +26,53 @@ _BUILDERS = {
 }
 
 
-def ranked_configs(region: Region) -> list[Config]:
-    """Every legal config, the most promising first. The shape of the computation picks the schedule."""
+@collecting_later()
+def estimates(region: Region) -> dict[Config, float]:
+    """Every legal config with its time, the most promising first. The shape of the computation picks the schedule."""
     if region.recurrence:
-        estimates = recurrence.configs(region)
+        own = recurrence.configs(region)
     elif region.matrix:
-        estimates = contraction.configs(region)
+        own = contraction.configs(region)
     elif region.group.spaces:
-        estimates = (column if reduction.lanes_are_kept(region) else row).configs(region)
+        own = (column if reduction.lanes_are_kept(region) else row).configs(region)
     else:
-        estimates = (window if region.sliding.intersection(region.kept) else pointwise).configs(region)
-    times = dict(estimates)
-    return sorted(times, key=times.__getitem__)
+        own = (window if region.sliding.intersection(region.kept) else pointwise).configs(region)
+    times = dict(own) | {config: _cut_estimate(region, config) for config in cut.configs(region)}
+    return dict(sorted(times.items(), key=lambda item: item[1]))
 
 
+def ranked_configs(region: Region) -> list[Config]:
+    return list(estimates(region))
+
+
+def compromise(least: Region, most: Region) -> Config:
+    """A config for all the sizes between. One that is not listed at the lower end is taken to be no faster there."""
+    below, above = estimates(least), estimates(most)
+    return min(above, key=lambda config: above[config] * min(below.get(config, math.inf), above[config]))
+
+
+@collecting_later()
 def build(region: Region, config: Config) -> list[Kernel]:
+    """The parts of a cut get the cost model's configs."""
+    if isinstance(config, cut.Cut):
+        return [kernel for part in cut.parts(region, config) for kernel in build(part, ranked_configs(part)[0])]
     return _BUILDERS[config.schedule](region, config)
+
+
+def writes_in_place(region: Region, config: Config, output: Buffer, source: Buffer) -> bool:
+    """Whether each element of `source` is read only by the thread that then writes that element of `output`."""
+    if output.dtype.itemsize != source.dtype.itemsize:
+        return False
+    if region.recurrence:
+        return config.schedule == "recurrence" and in_order.replaces_state(region, output, source)
+    group = region.group
+    offsets = {access.offset for access in region.accesses if access.buffer in (output, source)}
+    spaces = {region.buffers[write.node]: group.space_of(write) for write in group.writes}
+    # A value that is read once a row may be read by every block of a split row.
+    is_shared = not spaces.get(output) and any(spaces.values())
+    return len(offsets) == 1 and not is_shared
+
+
+def _cut_estimate(region: Region, config: cut.Cut) -> float:
+    """The schedules' estimates do not compare with each other, so only timing can choose any cut but that of scans."""
+    return sum(map(recurrence.resident_time, cut.parts(region, config))) if region.recurrence else math.inf

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.config import Estimates
@@ -18,6 +17,7 @@ def configs(region: Region) -> Estimates:
     yield from () if others else parallel_scan.configs(region)
 
 
-def are_better_apart(pair: Region, singles: Sequence[Region]) -> bool:
-    together, *apart = (min((time for _, time in teams.configs(x)), default=math.inf) for x in (pair, *singles))
-    return together >= sum(apart)
+def resident_time(region: Region) -> float:
+    """That of the best team for a single scan."""
+    step = min((time for _, time in teams.configs(region)), default=math.inf)
+    return step * region.buckets.most(region.group.scans[0].steps)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Size
+from dnnc.ir.graph import topological, width_of
 from dnnc.lowering.builder import Builder
 from dnnc.lowering.kernel import Kernel, ThreadLayout
 from dnnc.lowering.region import Region
@@ -22,10 +23,25 @@ from dnnc.lowering.schedules.recurrence.step import Block
 from dnnc.lowering.schedules.recurrence.teams import team_count
 from dnnc.lowering.schedules.recurrence.threads import Threads
 from dnnc.lowering.schedules.recurrence.tiled import TiledBlock
+from dnnc.lowering.target import Buffer
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
     return [(_resident if config.cluster else _tiled)(region, config, f"{region.name}_recurrence")]
+
+
+def replaces_state(region: Region, output: Buffer, source: Buffer) -> bool:
+    """Whether the two are one state's last and first values. A thread reads and writes only its own share of those."""
+    cells = [Cell(region, scan) for scan in region.group.scans]
+    operands = [
+        (x, operand) for cell in cells for x, operand in zip(cell.scan.body.inputs, cell.scan.operands, strict=True)
+    ]
+    readers = [(x, y) for x, y in operands if source in map(region.buffers.get, topological([y], region.buffers))]
+    finals = {state: final for cell in cells for state, final in zip(cell.states, cell.finals, strict=True)}
+    state, first = readers[0]
+    # Every block of a team reads a state of width 1.
+    is_own = len(readers) == 1 and region.buffers.get(first) is source and width_of(state) != 1
+    return is_own and finals.get(state) is output and output.strides == source.strides
 
 
 def _tiled(region: Region, config: Config, name: str) -> Kernel:

@@ -23,6 +23,8 @@ _MOST_SPILLED = 16
 _REGISTER_BYTES = 200 << 10
 _CYCLES_PER_US = 1900
 _PIECE_LOADING_US = 0.3
+_USUAL_STEPS = 256
+"""In place of the real number, so that one kernel serves all. Short sequences lose a few microseconds."""
 
 
 def configs(region: Region) -> Estimates:
@@ -84,7 +86,7 @@ def _microseconds(region: Region, layout: Residency) -> float:
     cycles += sum(_delivery_cycles(box, config.warps) for box in layout.boxes)
     cycles += (4 * layout.stored_pieces + 60 * layout.spilled_pieces) * config.warps
     waves = math.ceil(math.ceil(most(cell.batch) / layout.rows) / _room(region, config.pieces, config.cluster))
-    return waves * (cycles / _CYCLES_PER_US + layout.pieces * _PIECE_LOADING_US / most(cell.scan.steps))
+    return waves * (cycles / _CYCLES_PER_US + layout.pieces * _PIECE_LOADING_US / _USUAL_STEPS)
 
 
 def _delivery_cycles(box: Box, warps: int) -> float:

@@ -1,0 +1,59 @@
+"""Runs a region's candidates on scratch data, and checks that each gives the right result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from dnnc.ir import expr
+from dnnc.lowering.region import Region
+from dnnc.lowering.target import Buffer
+from dnnc.runtime.buffers import Allocation
+from dnnc.runtime.checking import Tolerance, random_values
+from dnnc.runtime.compiler import Binary
+from dnnc.runtime.launch import launching
+from dnnc.runtime.launchers import load
+from dnnc.runtime.stages import Launch, Sizes
+from dnnc.tuning.measure import Timer
+
+_RECURRENT_SCALE = 1 / 32
+"""With weights of unit size a recurrence is chaotic, and two right results end far apart."""
+
+
+class Bench:
+    def __init__(self, region: Region, sizes: Sizes, device: torch.device) -> None:
+        self.region, self.timer, self._sizes, self._device = region, Timer(device), sizes, device
+        generator, scale = torch.Generator(device).manual_seed(0), _RECURRENT_SCALE if region.recurrence else 1
+        self._tensors = {x: _scratch(x, sizes, generator, scale) for x in dict.fromkeys(region.buffers.values())}
+        self._written = [region.buffers[write.node] for write in region.group.writes]
+        self._tolerance = Tolerance(region.group.nodes())
+        self._expected: list[torch.Tensor] = []
+        self._checks = 0
+        self.bytes = sum(tensor.nbytes for tensor in self._tensors.values())
+
+    def runner(self, launches: Sequence[Launch], binaries: Sequence[Binary] = ()) -> Callable[[], object]:
+        """Kernels that come with their binaries are loaded only for as long as it lives."""
+        loaded = [load(x.kernel, compiled, self._device) for x, compiled in zip(launches, binaries, strict=False)]
+        run = launching(launches, list(self._tensors), (), self._sizes, self._device, loaded)
+        return partial(run, list(self._tensors.values()))
+
+    def is_right(self, run: Callable[[], object]) -> bool:
+        """The first that is asked about is the reference."""
+        self._checks += 1
+        results = [self._tensors[buffer] for buffer in self._written]
+        for result in results:
+            result.fill_(float("nan") if result.is_floating_point() else self._checks % 2)
+        run()
+        self._expected = self._expected or [result.clone() for result in results]
+        pairs = zip(results, self._expected, self._written, strict=True)
+        return all(torch.equal(got, want) or self._tolerance.error(got, want, x.dtype) <= 1 for got, want, x in pairs)
+
+
+def _scratch(buffer: Buffer, sizes: Sizes, generator: torch.Generator, scale: float) -> torch.Tensor:
+    """Random values with the buffer's strides and alignment."""
+    layout, offset = Allocation(buffer, sizes, generator.device), int(not buffer.aligned)
+    span = max(expr.evaluate(buffer.span, sizes), 0)
+    values = random_values(buffer.dtype, [span + offset], generator, scale)
+    return values.as_strided(layout.shape, layout.strides, offset)
