@@ -18,7 +18,7 @@ from drawn import KINDS, programs
 
 import dnnc
 from dnnc.cli.options import Problem
-from dnnc.tuning import search, session, store
+from dnnc.tuning import search, session, store, table
 from dnnc.tuning.measure import Timer, require_gpu
 
 SECONDS_TARGET, EXHAUSTIVE_MARGIN, UNTUNED_MARGIN = 10, 1.03, 1.15
@@ -28,6 +28,7 @@ ROUNDS = 5
 def prepared(module, tensors):
     """A call that keeps its kernels, whatever is stored later."""
     call, _ = dnnc.compile(module).prepare(tensors, ())
+    assert not any(table.find(stage.region) for stage in call.plan.stages), "this size is in the shipped table"
     return partial(call.run, tensors)
 
 

@@ -33,6 +33,8 @@ class Recorded:
 
     def __init__(self, function: Callable[..., Any], name: str, owners: Sequence[torch.nn.Module] = ()) -> None:
         self._function, self._name, self.owners = function, name, list(owners)
+        self._switches: list[str] = []
+        """The TF32 switches that any of its traces has read."""
         self._traces: dict[Hashable, Trace] = {}
         self._calls: CallCache[tuple[Call | Differentiated, Trace]] = CallCache()
         self.kernels: list[Kernel] = []
@@ -52,8 +54,7 @@ class Recorded:
                 return capture.under_export(self, args, kwargs)
             tensors: list[torch.Tensor] = []
             key, outs = self._key(args, kwargs, tensors), () if out is None else as_outs(out)
-            found = self._calls.find(key, tensors, outs) or self._prepare(key, tensors, outs, self.trace(args, kwargs))
-            (call, trace), inputs = found
+            (call, trace), inputs = self._calls.find(key, tensors, outs) or self._prepare(args, kwargs, outs)
             if trace.seed is not None:
                 inputs[trace.seed] = draw_seed(inputs[trace.seed].device)
             self.kernels = call.kernels
@@ -66,11 +67,15 @@ class Recorded:
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
         """The program for these arguments, whose tensors need no data."""
         args, kwargs = self._restate(args, kwargs)
-        tensors: list[torch.Tensor] = []
-        key = self._key(args, kwargs, tensors), _types(tensors), torch.is_grad_enabled()
-        trace = self._traces.get(key)
+
+        def key() -> Hashable:
+            tensors: list[torch.Tensor] = []
+            return self._key(args, kwargs, tensors), _types(tensors), torch.is_grad_enabled()
+
+        trace = self._traces.get(key())
         if trace is None or trace.captured_types != _types(trace.captured):
-            trace = remember(self._traces, key, self._record(args, kwargs))
+            trace = self._record(args, kwargs)
+            remember(self._traces, key(), trace)  # recording may have added a switch to it
         return trace
 
     def _restate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
@@ -90,11 +95,15 @@ class Recorded:
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
         )
         arguments = outline((*args, kwargs, self.owners) if kwargs or self.owners else args, tensors)
-        return arguments, len(args), casts, _default_dtype(), _precision("cuda", "rnn"), _precision("cuda", "matmul")
+        precisions = self._switches and [_precision("cuda", op) for op in self._switches]
+        return arguments, len(args), casts, _default_dtype(), *precisions
 
     def _prepare(
-        self, key: Hashable, tensors: list[torch.Tensor], outs: Outs, trace: Trace
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], outs: Outs
     ) -> tuple[tuple[Call | Differentiated, Trace], list[torch.Tensor]]:
+        tensors: list[torch.Tensor] = []
+        trace = self.trace(args, kwargs)
+        key = self._key(args, kwargs, tensors)
         call, _ = trace.compiled.prepare([*tensors, *trace.captured], outs)
         return self._calls.add(key, tensors, outs, (call, trace), trace.captured)
 
@@ -116,13 +125,16 @@ class Recorded:
             results, template = numbered(self._function(*args, **kwargs))
         if not results or not all(isinstance(result, torch.Tensor) for result in results):
             raise Error(f"{self._name} must return a tensor, or tuples, lists and dicts of tensors")
+        self._switches = sorted(recorder.switches.union(self._switches))
         compiled, captured = recorder.finish(results), recorder.tensors[given:]
         seed = next((at for at, tensor in enumerate(recorder.tensors) if tensor is recorder.seed), None)
         return Trace(compiled, captured, _types(captured), seed, template)
 
 
 def fpmath_of(op: Literal["rnn", "matmul"]) -> str:
-    """What PyTorch's TF32 switch for such ops allows. A trace may depend on it."""
+    """What PyTorch's TF32 switch for such ops allows. The trace in hand then depends on it."""
+    if recorder := ACTIVE.get():
+        recorder.switches.add(op)
     return "tf32" if _precision("cuda", op) == "tf32" else "f32"
 
 

@@ -130,6 +130,8 @@ class Recorder:
         self._scope = Scope(Module(), {})
         self._captured: dict[int, ValueName] = {}
         self._outermost = self
+        self.switches: set[str] = set()
+        """PyTorch's TF32 switches that the function has read."""
         self.seed: torch.Tensor | None = None
         """The one of `tensors` that each call replaces by a new `draw_seed`."""
 
@@ -159,7 +161,7 @@ class Recorder:
     def nested(self, name: str) -> Recorder:
         """A recorder for a function that this one will take as an argument."""
         inner = Recorder(f"{name}{len(self._scope.module)}", self._device)
-        inner._outermost = self._outermost
+        inner._outermost, inner.switches = self._outermost, self.switches
         return inner
 
     def fresh_seed(self) -> StandIn:

@@ -220,12 +220,19 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, count: Size, initial: Sequence[Operand] = (), carried: Sequence[Value] = (), stages: int = 0
+        self,
+        count: Size,
+        initial: Sequence[Operand] = (),
+        carried: Sequence[Value] = (),
+        stages: int = 0,
+        is_rolled: bool = False,
     ) -> Iterator[tuple[Size, ir.Loop]]:
         """Gives the counter, and the loop, whose `following` the body sets. `carried` gives names, dtypes and axes."""
         depth = len(self._scopes)
         inside = tuple(replace(value, depth=depth) for value in carried)
-        loop = ir.Loop(Value("step", S32, (), depth), self.index(count, "steps"), inside, tuple(initial), stages)
+        passes = self.index(count, "steps")
+        passes = self.apply("opaque", passes, name="steps") if is_rolled else passes
+        loop = ir.Loop(Value("step", S32, (), depth), passes, inside, tuple(initial), stages)
         with self._inside(loop.body):
             yield self.bind(loop.counter, count), loop
         self._scopes[-1].append(loop)

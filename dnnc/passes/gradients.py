@@ -51,6 +51,7 @@ _MAP_RULES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
     "tanh": (lambda g, y, x: g * (1 - y * y),),
     "logistic": (lambda g, y, x: g * (y * (1 - y)),),
     "softplus": (lambda g, y, x: g * apply("logistic", x),),
+    "normal_cdf": (lambda g, y, x: g * (1 / math.sqrt(2 * math.pi)) * apply("exp", -0.5 * x * x),),
     "erf": (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * apply("exp", -x * x),),
     "sin": (lambda g, y, x: g * apply("cos", x),),
     "cos": (lambda g, y, x: -g * apply("sin", x),),

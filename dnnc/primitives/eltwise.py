@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from dnnc.ir.dtypes import F64
 from dnnc.ir.graph import Const, Custom, Node
 from dnnc.ir.maps import apply, cast, where
 from dnnc.primitives.registry import primitive
@@ -40,7 +41,7 @@ def exp(x: Node) -> Node:
 @primitive
 def gelu_erf(x: Node) -> Node:
     """`x` times the normal distribution function of `x`."""
-    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+    return x * (0.5 + 0.5 * apply("erf", x * math.sqrt(0.5)) if x.dtype is F64 else apply("normal_cdf", x))
 
 
 @primitive

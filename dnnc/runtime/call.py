@@ -35,7 +35,7 @@ class Call:
     ) -> None:
         """`homes` says where each result lives, if anything crosses engines."""
         self.kernels = [launch.kernel for launch in plan.launches]
-        self._plan, self._device, self._homes = plan, device, homes or ()
+        self.plan, self._device, self._homes = plan, device, homes or ()
         self._launch = launching(plan.launches, plan.inputs, plan.outputs, sizes, device)
         self._hazards: list[_Hazard] | None = None
         self.run: Run = self._run_across_engines if homes else self._run_into if has_outs else self._launch
@@ -65,7 +65,7 @@ class Call:
         return results
 
     def _find_hazards(self, everything: Outs, outs: int) -> list[_Hazard]:
-        plan, filled = self._plan, {at: x for at, x in enumerate(everything) if x is not None and x.numel()}
+        plan, filled = self.plan, {at: x for at, x in enumerate(everything) if x is not None and x.numel()}
         spans = {at: byte_span(x) for at, x in filled.items()}
         return [
             _Hazard(

@@ -30,7 +30,7 @@ _MOST_DYNAMIC_SHARED_BYTES, _ALLOWS_LARGE_CLUSTERS = 8, 14
 _SPREAD = _PREFER_SHARED = 1
 _PLAIN_SHARED_BYTES = 48 << 10
 
-_TRITON_SCRATCH = (0, 0)
+TRITON_SCRATCH = (0, 0)
 """Triton gives every kernel two more pointers, which ours never use."""
 
 
@@ -40,23 +40,23 @@ class Function:
     def __init__(self, kernel: Kernel, binary: Binary, gpu: int) -> None:
         self._threads, self._shared_bytes, self._gpu = 32 * kernel.warps, binary.shared_bytes, gpu
         self._handle, module = ctypes.c_void_p(), ctypes.c_void_p()
-        _enter_context(gpu)
-        _call("cuModuleLoadData", ctypes.byref(module), binary.cubin)
+        enter_context(gpu)
+        call("cuModuleLoadData", ctypes.byref(module), binary.cubin)
         weakref.finalize(self, _library().cuModuleUnload, module).atexit = False
-        _call("cuModuleGetFunction", ctypes.byref(self._handle), module, kernel.name.encode())
+        call("cuModuleGetFunction", ctypes.byref(self._handle), module, kernel.name.encode())
         if binary.shared_bytes > _PLAIN_SHARED_BYTES:
-            _call("cuFuncSetCacheConfig", self._handle, _PREFER_SHARED)
-            _call("cuFuncSetAttribute", self._handle, _MOST_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
+            call("cuFuncSetCacheConfig", self._handle, _PREFER_SHARED)
+            call("cuFuncSetAttribute", self._handle, _MOST_DYNAMIC_SHARED_BYTES, binary.shared_bytes)
         wanted = [(_COOPERATIVE, 1, 0, 0)] * kernel.is_cooperative + [(_STARTS_EARLY, 1, 0, 0)] * kernel.starts_early
         if kernel.layout and kernel.layout.cluster > 1:
             wanted += [(_CLUSTER_DIMENSION, kernel.layout.cluster, 1, 1), (_CLUSTER_POLICY, _SPREAD, 0, 0)]
-            _call("cuFuncSetAttribute", self._handle, _ALLOWS_LARGE_CLUSTERS, 1)
+            call("cuFuncSetAttribute", self._handle, _ALLOWS_LARGE_CLUSTERS, 1)
         self._attributes = [_ATTRIBUTE.pack(*attribute) for attribute in wanted]
 
     def __call__(self, blocks: int, pointers: int, sizes: Sequence[int]) -> Start:
         """The config, the arguments and the attributes lie in one piece of memory. A launch writes what changes."""
         grid = _GRID.pack(blocks, 1, 1, self._threads, 1, 1, self._shared_bytes)
-        values, head = (*[0] * pointers, *sizes, *_TRITON_SCRATCH), grid + bytes(_CONFIG_BYTES - len(grid))
+        values, head = (*[0] * pointers, *sizes, *TRITON_SCRATCH), grid + bytes(_CONFIG_BYTES - len(grid))
         body = head + struct.pack(f"{len(values)}q", *values)
         memory = ctypes.create_string_buffer(body + b"".join(self._attributes))
         first, attributes = ctypes.addressof(memory) + len(head), ctypes.addressof(memory) + len(body)
@@ -68,25 +68,31 @@ class Function:
             with lock:
                 write(memory, at, stream, attributes, count, *addresses)
                 if launch(memory, handle, arguments, None):
-                    _enter_context(self._gpu)  # a new thread has none
-                    _call("cuLaunchKernelEx", memory, handle, arguments, None)
+                    insist(self._gpu, "cuLaunchKernelEx", memory, handle, arguments, None)
 
         return start
 
 
-def _enter_context(gpu: int) -> None:
-    _call("cuCtxSetCurrent", _context(gpu))
+def insist(gpu: int, function: str, *arguments: object) -> None:
+    """A new thread has no context, and its first call fails for that."""
+    if getattr(_library(), function)(*arguments):
+        enter_context(gpu)
+        call(function, *arguments)
+
+
+def enter_context(gpu: int) -> None:
+    call("cuCtxSetCurrent", _context(gpu))
 
 
 @cache
 def _context(gpu: int) -> ctypes.c_void_p:
     """PyTorch's."""
     context = ctypes.c_void_p()
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
     return context
 
 
-def _call(function: str, *arguments: object) -> None:
+def call(function: str, *arguments: object) -> None:
     if status := getattr(_library(), function)(*arguments):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, ctypes.byref(text))

@@ -22,6 +22,7 @@ _SCALAR_OPS: dict[str, Callable[..., torch.Tensor]] = {
     **{"min": torch.minimum, "max": torch.maximum, "select": torch.where, "logistic": torch.sigmoid},
     **{"fast_exp": torch.exp, "fast_pow": torch.pow, "softplus": lambda x: torch.logaddexp(x, torch.zeros_like(x))},
     "fma": lambda a, b, c: a * b + c,
+    "normal_cdf": torch.special.ndtr,
     "tensor_pow": torch.pow,
     "uniform": uniform,
 }

@@ -96,6 +96,7 @@ def run(
 
         clusters = [Cluster(size, layout.shared_bytes, wait_until) for _ in range(blocks // size)] if layout else []
         scope.set_attr(_Builder, "create_get_program_id", program_id)
+        interpreter.interpreter_builder.set_grid_dim(blocks, 1, 1)
         scope.set_attr(_Builder, "create_atomic_rmw", atomic)
         scope.set_attr(JITFunction, "__call__", call)
         with ThreadPoolExecutor(blocks) as pool:

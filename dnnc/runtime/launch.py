@@ -13,6 +13,7 @@ from dnnc.ir.dtypes import U8
 from dnnc.lowering.target import Buffer
 from dnnc.runtime.buffers import Allocation
 from dnnc.runtime.launchers import Launcher, launchers
+from dnnc.runtime.replay import Chain, Link
 from dnnc.runtime.reporting import reporting_launchers
 from dnnc.runtime.stages import Launch, Sizes
 from dnnc.runtime.straight import define, listed
@@ -24,6 +25,7 @@ Run: TypeAlias = Callable[..., list[torch.Tensor]]
 _PARAMETERS = "inputs, outs=()"
 _MOST_POOLED_BYTES = 6 << 20
 _POOL_ALIGNMENT = 512
+_LEAST_CHAINED = 3
 
 
 def launching(
@@ -36,12 +38,24 @@ def launching(
 ) -> Run:
     """A buffer is allocated for its first kernel. Scratch is released after its last, so it belongs to one call."""
     loaded = loaded or (reporting_launchers if is_verbose() else launchers)([x.kernel for x in launches], device)
-    script = _Script([launch.nest.buffers for launch in launches], inputs, outputs, sizes)
+    nests = [launch.nest for launch in launches]
+    steps: list[Sequence[Buffer]] = [nest.buffers for nest in nests]
+    starts = [
+        launcher(expr.evaluate(nest.blocks, sizes), len(nest.buffers), [sizes[symbol] for symbol in nest.sizes])
+        for nest, launcher in zip(nests, loaded, strict=True)
+    ]
+    places = {buffer: place for place, buffer in enumerate(dict.fromkeys(itertools.chain(*steps)))}
+    is_small = sum(_bytes(x, sizes) for x in places.keys() - {*inputs, *outputs}) <= _MOST_POOLED_BYTES
+    if is_small and len(steps) >= _LEAST_CHAINED and device.type == "cuda" and not is_verbose():
+        links = [
+            Link(start, [places[x] for x in nest.buffers], len(nest.sizes))
+            for nest, start in zip(nests, starts, strict=True)
+        ]
+        steps, starts = [list(places)], [Chain(links, device.index).start]
+    script = _Script(steps, inputs, outputs, sizes, is_small)
     names: dict[str, object] = {"index": device.index, "nothing": [None] * len(outputs), **script.offsets}
     names["current_stream"] = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else lambda _: 0
-    for step, (nest, launcher) in enumerate(zip((launch.nest for launch in launches), loaded, strict=True)):
-        blocks, arguments = expr.evaluate(nest.blocks, sizes), [sizes[symbol] for symbol in nest.sizes]
-        names[f"start{step}"] = launcher(blocks, len(nest.buffers), arguments)
+    names |= {f"start{step}": start for step, start in enumerate(starts)}
     allocations = {name: Allocation(buffer, sizes, device) for name, buffer in script.allocated.items()}
 
     plain: Run = define(_PARAMETERS, script.lines, names | allocations)
@@ -66,7 +80,12 @@ class _Script:
     """
 
     def __init__(
-        self, steps: Sequence[Sequence[Buffer]], inputs: Sequence[Buffer], outputs: Sequence[Buffer], sizes: Sizes
+        self,
+        steps: Sequence[Sequence[Buffer]],
+        inputs: Sequence[Buffer],
+        outputs: Sequence[Buffer],
+        sizes: Sizes,
+        pools: bool,
     ) -> None:
         self._slots = slots = {buffer: slot for slot, buffer in enumerate([*inputs, *outputs])}
         given, results = range(len(inputs)), range(len(inputs), len(inputs) + len(outputs))
@@ -76,7 +95,7 @@ class _Script:
         self.lines = [f"[{listed('x', given)}] = inputs", f"[{listed('x', results)}] = outs or nothing"]
         self.lines += ["stream = current_stream(index)", *(f"p{slot} = x{slot}.data_ptr()" for slot in given)]
         self._placed = set(inputs)
-        pooled = self._pool([buffer for buffer in last_use if not buffer.zeroed], sizes)
+        pooled = self._pool([buffer for buffer in last_use if pools and not buffer.zeroed], sizes)
         for step, buffers in enumerate(steps):
             pointers = listed("p", map(self._place, buffers))
             self.lines.append(f"start{step}(stream, {pointers})")
@@ -95,9 +114,8 @@ class _Script:
         return slot
 
     def _pool(self, scratch: Sequence[Buffer], sizes: Sizes) -> set[Buffer]:
-        spans = (max(expr.evaluate(buffer.span, sizes), 0) * buffer.dtype.itemsize for buffer in scratch)
-        *offsets, total = itertools.accumulate((n + -n % _POOL_ALIGNMENT for n in spans), initial=0)
-        if len(scratch) < 2 or total > _MOST_POOLED_BYTES:
+        *offsets, total = itertools.accumulate((_bytes(buffer, sizes) for buffer in scratch), initial=0)
+        if len(scratch) < 2:
             return set()
         pool = self._place(Buffer.dense("pool", U8, (total,)))
         for buffer, offset in zip(scratch, offsets, strict=True):
@@ -106,3 +124,8 @@ class _Script:
             self.lines.append(f"p{slot} = p{pool} + offset{slot}")
         self._placed.update(scratch)
         return set(scratch)
+
+
+def _bytes(buffer: Buffer, sizes: Sizes) -> int:
+    size = max(expr.evaluate(buffer.span, sizes), 0) * buffer.dtype.itemsize
+    return size + -size % _POOL_ALIGNMENT

@@ -15,6 +15,12 @@ def awaited(total):
 
 
 @triton.jit
+def opaque(count):
+    """The same number, since grids have one dim. The assembler takes seconds to unroll a short loop of products."""
+    return count * tl.num_programs(1)
+
+
+@triton.jit
 def load_from_word(pointer, mask, place: tl.constexpr):
     """The narrow element that lies `place` after `pointer`, which is at the start of a 32-bit word."""
     dtype: tl.constexpr = pointer.dtype.element_ty

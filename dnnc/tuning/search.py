@@ -29,8 +29,8 @@ _NOISE = 0.003
 class Limits:
     """For one region."""
 
-    candidates: float = 96
-    seconds: float = 8
+    candidates: float = 112
+    seconds: float = 7.5
 
 
 @dataclass(frozen=True)

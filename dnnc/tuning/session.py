@@ -1,4 +1,4 @@
-"""Which config a kernel gets: a stored winner, the result of a search while tuning is on, or the cost model's."""
+"""Which config a kernel gets: a stored winner, the result of a search while tuning is on, or else a guess."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dnnc.errors import Error
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config, ranked_configs
 from dnnc.runtime.stages import Sizes
-from dnnc.tuning import search, store
+from dnnc.tuning import search, store, table
 from dnnc.tuning.bench import Bench
 from dnnc.tuning.measure import require_gpu
 from dnnc.tuning.workers import Workers
@@ -36,7 +36,7 @@ class Untuned:
         return stored or self.on_miss(region, sizes, device)
 
     def guess(self, region: Region) -> Config:
-        return ranked_configs(region)[0]
+        return table.find(region) or ranked_configs(region)[0]
 
     def on_miss(self, region: Region, sizes: Sizes, device: torch.device) -> Config | None:
         if device.type == "cuda":

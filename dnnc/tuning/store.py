@@ -47,7 +47,7 @@ def first_legal(region: Region, winners: Iterable[Winner]) -> Config | None:
 
 def save(region: Region, config: Config, microseconds: float) -> None:
     computation, gpu = _key(region)
-    add([Winner(gpu, region.name.encode(errors="replace").decode(), _chosen(config), microseconds, computation)])
+    add([Winner(gpu, region.name.encode(errors="replace").decode(), settings_of(config), microseconds, computation)])
 
 
 def add(winners: Iterable[Winner]) -> None:
@@ -98,20 +98,20 @@ def _key(region: Region) -> tuple[str, str]:
     return hashlib.sha256(region.fingerprint.encode()).hexdigest(), region.target.name
 
 
-def _settings(config: Config) -> dict[str, Any]:
+def _all_settings(config: Config) -> dict[str, Any]:
     """As JSON gives them back."""
     return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(config).items()}
 
 
-def _chosen(config: Config) -> dict[str, Any]:
+def settings_of(config: Config) -> dict[str, Any]:
     """Without the fields that have their defaults, so that a new field leaves stored winners as they are."""
-    settings = _settings(config)
+    settings = _all_settings(config)
     return {f.name: settings[f.name] for f in fields(config) if getattr(config, f.name) != f.default}
 
 
 def _describes(stored: dict[str, Any], config: Config) -> bool:
     """A field that has its default may be stated or left out."""
-    return stored.items() <= _settings(config).items() and _chosen(config).items() <= stored.items()
+    return stored.items() <= _all_settings(config).items() and settings_of(config).items() <= stored.items()
 
 
 @contextlib.contextmanager

@@ -157,7 +157,7 @@ def test_the_batch_may_move_inside_a_cell(name, batch):
 )
 @pytest.mark.parametrize("has_lengths", [False, True])
 def test_one_step_of_a_layer_whose_state_has_the_batch_second(layer, batch, widths, has_lengths):
-    cell = Cell(lambda m, x, state: m.layer(x.unsqueeze(int(m.layer.batch_first)), state), layer=layer)
+    cell = Cell(lambda m, x, state: m.layer(x.unsqueeze(int(m.layer.batch_first)), state), layer=copy.deepcopy(layer))
     h, *c = (randn(layer.num_layers * (1 + layer.bidirectional), batch, width) for width in widths)
     lengths = [torch.tensor([2, 3, 1][:batch], device=DEVICE)] * has_lengths
     assert_like_its_loop(dnnc.nn.Recurrent(cell, outputs=True), sequence(3, batch), (h, *c) if c else h, *lengths)

@@ -62,3 +62,10 @@ def test_wide_integers_stay_exact():
 
 def test_detach_stops_the_gradient():
     assert not ops.detach(randn(3).requires_grad_()).requires_grad
+
+
+def test_gelu_is_accurate_over_all_of_f32():
+    x = torch.cat([torch.linspace(-15, 15, 3001), 10.0 ** torch.arange(-30, 39), -(10.0 ** torch.arange(-30, 39))])
+    errors = (ops.gelu_erf(tensor(x.tolist())).cpu() - F.gelu(x.double())) / x.abs().clamp(1e-30, None)
+    assert errors.abs().max() < 3e-7
+    assert_same(ops.gelu_erf(tensor([INF, -20, -1e30])), [INF, 0, 0])

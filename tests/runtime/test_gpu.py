@@ -85,8 +85,34 @@ def test_threads_share_a_call_on_their_own_streams():
 
 def test_a_call_does_not_wait_for_the_gpu():
     layer, x, passed = dnnc.nn.LSTM(64, 64, device="cuda"), randn(5, 3, 64), torch.cuda.Event()
-    for cycles in (0, 0, 2 * 10**9):
+    for cycles in [0] * 12 + [2 * 10**9]:
         torch.cuda._sleep(cycles)
         passed.record()
-        layer(x)[0].sum().backward()
+        for moved in [x.clone() for _ in range(5)]:
+            layer(moved)[0].sum().backward()
     assert not passed.query()
+
+
+def test_a_replayed_chain_follows_its_tensors_and_can_be_captured():
+    body = "%a = matmul(%x, %w) |> tanh()  %b = matmul(%a, %w) |> tanh()  %y = matmul(%b, %w)"
+    function, xs, ws = (
+        compiled("%x: f16[B, 64], %w: f16[64, 64]", body),
+        randn(3, 9, 64).half(),
+        randn(2, 64, 64).half(),
+    )
+    cases = [(x, w, function(x, w)) for x in xs for w in ws]
+    torch.cuda.synchronize()
+
+    def are_right(stream):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)  # so that all the launches are in flight at once
+            results = [function(x, w) for x, w, _ in cases * 10]
+            return all(torch.equal(y, expected) for y, (*_, expected) in zip(results, cases * 10, strict=True))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(are_right, [None, None, torch.cuda.Stream()]))
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = function(*cases[0][:2])
+    function(*cases[1][:2])
+    graph.replay()
+    assert (len(function.kernels), torch.equal(y, cases[0][2])) == (3, True)

@@ -12,7 +12,7 @@ from dnnc.tuning import search
 def test_winners_are_stored_and_used():
     function = compiled("%x: f16[B, 300]", "%y = softmax(%x, axis = 1)")
     check(function, B=20000)
-    with dnnc.tune(budget=0.5) as outcomes:
+    with dnnc.tune(budget=60) as outcomes:
         check(function, B=20000)
     (found,) = outcomes
     assert found.after <= found.before

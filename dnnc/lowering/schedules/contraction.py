@@ -27,6 +27,7 @@ __all__ = ["build", "configs"]
 _NEIGHBOURING_COLUMNS = 8
 _PACKED_TILE = 2048
 _FINISHED_TILE = 512
+_SLOW_TO_UNROLL = range(9, 64)
 
 _Packed: TypeAlias = Mapping[tuple[Element, int], Buffer]
 """By factor and side."""
@@ -130,7 +131,8 @@ class _Block:
         builder, config, steps = self.builder, self.config, _steps(self.config, depth)
         carried = [Value("total", product.node.dtype, in_order(self.axes[::2])) for product in products]
         zeros = [Literal.of(0, total.dtype) for total in carried]
-        with builder.loop(steps, zeros, carried, config.stages) as (counter, loop):
+        is_rolled = isinstance(steps, int) and steps in _SLOW_TO_UNROLL
+        with builder.loop(steps, zeros, carried, config.stages, is_rolled) as (counter, loop):
             first = (self.piece * steps + counter) * config.run
             for product, total in zip(products, loop.carried, strict=True):
                 following: Operand = total

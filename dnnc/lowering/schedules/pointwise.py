@@ -22,6 +22,7 @@ from dnnc.lowering.target import SECTOR_BYTES, next_power_of_two
 MOST_UNROLLED_OPS = 4096
 _SHORT_AXIS = 7
 _WARP_VECTOR = 256
+_SLIDING_BYTES = 8
 
 
 def configs(region: Region) -> Estimates:
@@ -33,6 +34,10 @@ def tilings(region: Region, schedule: str, unroll: tuple[int, ...], overhead: fl
     run, runs = math.prod(unroll), dict(zip(region.kept, unroll, strict=True))
     extents = dict(zip(region.kept, _lane_extents(region, unroll), strict=True))
     is_crossed = _crossing(region, unroll) is not None
+    # A thread that slides a window across memory still wants neighbours along it, where those make a vector.
+    slides_across = schedule == "window" and run > 1 and unroll[-1] == 1
+    widest = _SLIDING_BYTES // region.leader.buffer.dtype.itemsize
+    vector = min(cost.vector_width(region, region.leader, region.kept[-1]), widest) if slides_across else 1
     for count in (1, 3) if is_crossed else (1,):
         bands = _bands(region, unroll, count)
         sizes = [expr.product(extents[axis] for axis in band) for band in bands]
@@ -41,7 +46,7 @@ def tilings(region: Region, schedule: str, unroll: tuple[int, ...], overhead: fl
         for warps, per_thread in itertools.product((4, 8, 16), (1, 2, 4, 8, 16, 32, 64)):
             if per_thread > 1 and (per_thread * run > 64 or per_thread * run * region.ops > MOST_UNROLLED_OPS):
                 continue
-            repeats = 0.06 * math.log2(per_thread) * (run > 1)
+            repeats = 0.06 * abs(math.log2(per_thread / vector)) * (run > 1)
             for lanes in _tiles(warps * 32 * per_thread, limits):
                 # A flat walk gathers across a crossing, so only what one warp reads at once is contiguous.
                 together = [min(lanes[0], _WARP_VECTOR)] if count == 1 and is_crossed else lanes

@@ -16,6 +16,8 @@ _SHORTEST_SPLIT = 2048
 _SCRATCH_SHARE = 0.015
 _FREE_SCRATCH = 1 << 16
 _BYTES_IN_FLIGHT = 8e6
+_LAGGED_LAUNCHES = 3
+"""One clears its scratch, and the lag leaves the GPU idle for about as long as another."""
 
 
 class Rows:
@@ -85,13 +87,14 @@ class Rows:
             overhead += 0.02 * max(math.log2(tiles * pieces / region.target.multiprocessors / 8), 0)
         rereads = 0 if config.lag or steps * pieces == 1 else (sweeps - 1) * self.read_share
         stays_cached = pieces == 1 and rows * self.length * region.target.multiprocessors * 32 < region.target.l2_bytes
+        is_all_cached = self.bytes * self.read_share < region.target.l2_bytes / 2
         footprint = cost.Footprint(
             reach=cost.reach(region, [(region.kept, rows), (self.band, lanes * unroll)], {}),
             elements=elements,
             padding=padding,
             steps=steps * sweeps if steps > 1 else 1,
-            passes=1 + rereads / (1.5 if stays_cached else 1),
-            kernels=2 if config.lag else len(self.stages) + 1 if pieces > 1 else 1,
+            passes=1 + rereads / (4 if is_all_cached else 1.5 if stays_cached else 1),
+            kernels=_LAGGED_LAUNCHES if config.lag else len(self.stages) + 1 if pieces > 1 else 1,
             overhead=overhead,
         )
         return config, cost.estimate(region, config, footprint)
