@@ -1,7 +1,7 @@
 """Times a new process's first result, with empty and with warm disk caches, and counts compiles as sizes change.
 
-The clock starts after the imports and CUDA's start. For `torch.compile` those include Dynamo and Inductor. Exits 1 if a
-target is missed.
+The clock starts after `import torch`, `import dnnc` and CUDA's start. `torch.compile` then still imports Dynamo and
+Inductor, so it is also timed with those imported. Exits 1 if a target is missed.
 """
 
 import collections
@@ -21,6 +21,7 @@ from dnnc.runtime import launchers
 
 COLD_TARGET, WARM_TARGET, COMPILES_TARGET = 0.5, 1, 6
 MOST_SIZE = 200
+CONTENDERS = ("cold", "warm", "peer", "imported")
 
 
 def randn(*shape):
@@ -66,12 +67,12 @@ FIRST_CALLS = {
 def first_result(name, contender, folder):
     os.environ |= dict.fromkeys(["TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "DNNC_CACHE_DIR"], folder)
     ours, theirs, tensors = FIRST_CALLS[name]()
-    if contender == "peer" and theirs:
+    if contender == "imported" and theirs:
         importlib.import_module("torch._inductor.compile_fx")
     torch.cuda.synchronize()
     yield
     start = time.perf_counter()
-    if function := theirs and torch.compile(theirs) if contender == "peer" else ours:
+    if function := ours if contender in ("cold", "warm") else theirs and torch.compile(theirs):
         function(*tensors)
         torch.cuda.synchronize()
     yield time.perf_counter() - start if function else float("nan")
@@ -111,14 +112,15 @@ def main():
     misses = []
     with tempfile.TemporaryDirectory() as root:
         folders = {name: f"{root}/{number}" for number, name in enumerate(FIRST_CALLS)}
-        jobs = [(n, x, folders[n] + "peer" * (x == "peer")) for n in FIRST_CALLS for x in ("cold", "warm", "peer")]
+        jobs = [(n, x, folders[n] + x.replace("warm", "cold")) for n in FIRST_CALLS for x in CONTENDERS]
         jobs = [(name, "count", None) for name in CHANGING_SIZES] + jobs
         results = in_turns(lambda job: (compiles if job[1] == "count" else first_result)(*job), jobs)
         found = {job[:2]: result for job, result in results}
-    print("| first result, in seconds | cold | `torch.compile`, cold | warm |\n| --- | ---: | ---: | ---: |")
+    print("| first result, in seconds | warm | cold | `torch.compile`, cold | the same, imported |")
+    print("| --- |" + " ---: |" * 4)
     for name in FIRST_CALLS:
-        cold, warm, peer = (found[name, contender] for contender in ("cold", "warm", "peer"))
-        print(f"| {name} | {cold:.2f} | {peer:.2f} | {warm:.2f} |".replace("nan", ""))
+        cold, warm, peer, imported = (found[name, contender] for contender in CONTENDERS)
+        print(f"| {name} | {warm:.2f} | {cold:.2f} | {peer:.2f} | {imported:.2f} |".replace("nan", ""))
         misses += [name] * (cold > COLD_TARGET * peer or warm >= WARM_TARGET)
     print(f"\n| batch and time from 1 to {MOST_SIZE} | most compiles of a kernel |\n| --- | ---: |")
     for name in CHANGING_SIZES:

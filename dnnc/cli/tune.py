@@ -51,18 +51,20 @@ def _tune(problems: Sequence[Problem], device: torch.device, budget: float, json
                 for found in outcomes[len(rows) :]:
                     share = found.bytes / bandwidth / found.after
                     figures = {
+                        "kernel": found.name,
                         "config": str(found.config),
                         "before": found.before,
                         "after": found.after,
                         "roofline": share,
                     }
                     records.append(problem.describe() | figures)
-                    rows.append([problem, found.config, f"{found.before:.1f}", f"{found.after:.1f}", f"{share:.0%}"])
+                    times = f"{found.before:.1f}", f"{found.after:.1f}"
+                    rows.append([problem, found.name, found.config, *times, f"{share:.0%}"])
             skipped = session.chooser.missing
     if json:
         display.print_json(records)
     elif rows:
-        display.print_table(["function", "config", "µs before", "µs after", "of the roofline"], rows)
+        display.print_table(["function", "kernel", "config", "µs before", "µs after", "of the roofline"], rows)
     left = f"the budget left {len(skipped)} untuned" if skipped else "every kernel has a winner"
     print(f"tuned {len(rows)} kernel(s); {left}; the store is {store_path()}", file=sys.stderr)
 

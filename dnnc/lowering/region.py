@@ -53,7 +53,8 @@ def allocate(
         for element in group.reads + group.writes:
             if (node := element.node) not in buffers:
                 name, order = (names or {}).get(node) or node.name, _natural_order(element, group, buffers, buckets)
-                buffers[node] = Buffer.dense(name or "temporary", node.dtype, node.shape, order)
+                # Threads that plan at once must end up with the same one.
+                buffers.setdefault(node, Buffer.dense(name or "temporary", node.dtype, node.shape, order))
 
 
 def _natural_order(write: Element, group: Group, buffers: Mapping[Node, Buffer], buckets: Buckets) -> tuple[int, ...]:

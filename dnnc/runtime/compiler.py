@@ -7,14 +7,15 @@ import linecache
 import sys
 import types
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import triton
 from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton._C.libtriton import ir as mlir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.cache import get_cache_manager
 
@@ -62,10 +63,16 @@ class Kernel:
             kernel.layout,
         )
 
-    def compile(self) -> Any:
-        """Triton's compiled kernel, with `asm["ptx"]` and the like. This needs no GPU."""
+    def compile(self) -> Assembly:
+        """This needs no GPU."""
         with interpreter.LANGUAGE_LOCK:
             return _compile(self)
+
+
+class Assembly(NamedTuple):
+    asm: dict[str, Any]
+    """Each stage's text by its name, such as "ptx", and the bytes of the "cubin"."""
+    shared_bytes: int
 
 
 class Binary(NamedTuple):
@@ -74,19 +81,15 @@ class Binary(NamedTuple):
 
 
 def binary(kernel: Kernel) -> Binary:
-    """The caller holds `LANGUAGE_LOCK`, or is alone in its process.
-
-    It is kept in Triton's cache folder under a key of our own. For its key, Triton first hashes all of its library.
-    """
+    """From Triton's cache folder, if it is there. The caller holds `LANGUAGE_LOCK`, or is alone in its process."""
     described = kernel.source, kernel.types, kernel.aligned, kernel.capability, kernel.warps
     folder = get_cache_manager(_digest(repr((described, _toolchain(), get_cache_invalidating_env_vars()))))
     if file := folder.get_file("binary"):
         stored = Path(file).read_bytes()
         cubin, shared_bytes = stored[4:], int.from_bytes(stored[:4])
     else:
-        compiled = _compile(kernel)
-        assert not compiled.metadata.global_scratch_size
-        cubin, shared_bytes = compiled.asm["cubin"], compiled.metadata.shared
+        asm, shared_bytes = _compile(kernel)
+        cubin = asm["cubin"]
         folder.put(shared_bytes.to_bytes(4) + cubin, "binary")
     if kernel.layout:
         assert 0 < shared_bytes <= TRITON_BYTES
@@ -105,17 +108,28 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _compile(kernel: Kernel) -> Any:
-    function, options = triton_function(kernel.name, kernel.source), {"num_warps": kernel.warps, **_OPTIONS}
+def _compile(kernel: Kernel) -> Assembly:
+    """The stages of `triton.compile`. That would first hash all of Triton's library, for as long as they take."""
+    function, target = triton_function(kernel.name, kernel.source), GPUTarget("cuda", kernel.capability, 32)
     signature = dict(zip(function.arg_names, kernel.types, strict=True))
     hints = {(position,): [["tt.divisibility", 16]] for position in kernel.aligned}
     source = (GluonASTSource if kernel.layout else ASTSource)(function, signature, {}, hints)
-    build = partial(triton.compile, source, GPUTarget("cuda", kernel.capability, 32))
-    compiled = build(options)
-    if (ptx := ptxas.avoid_miscompiles(compiled.asm["ptx"])) == compiled.asm["ptx"]:
-        return compiled
-    file = get_cache_manager(_digest(ptx)).put(ptx, "mended.ptx")
-    return build(options | {"ir_override": file})
+    backend, context = make_backend(target), mlir.context()
+    options = backend.parse_options({"num_warps": kernel.warps, **_OPTIONS})
+    mlir.load_dialects(context)
+    backend.load_dialects(context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    module = source.make_ir(
+        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+    )
+    asm, metadata = {}, {"target": target, **vars(options)}
+    for name, stage in stages.items():
+        module = stage(module, metadata)
+        module = ptxas.avoid_miscompiles(module) if name == "ptx" else module
+        asm[name] = module if name == "cubin" else str(module)
+    assert not metadata["global_scratch_size"]
+    return Assembly(asm, metadata["shared"])
 
 
 @cache

@@ -13,7 +13,7 @@ from dnnc.ir.dtypes import U8
 from dnnc.lowering.target import Buffer
 from dnnc.runtime.buffers import Allocation
 from dnnc.runtime.launchers import Launcher, launchers
-from dnnc.runtime.replay import Chain, Link
+from dnnc.runtime.replay import Chain
 from dnnc.runtime.reporting import reporting_launchers
 from dnnc.runtime.stages import Launch, Sizes
 from dnnc.runtime.straight import define, listed
@@ -36,28 +36,25 @@ def launching(
     device: torch.device,
     loaded: Sequence[Launcher] = (),
 ) -> Run:
-    """A buffer is allocated for its first kernel. Scratch is released after its last, so it belongs to one call."""
-    loaded = loaded or (reporting_launchers if is_verbose() else launchers)([x.kernel for x in launches], device)
-    nests = [launch.nest for launch in launches]
+    """A buffer is allocated for its first kernel. Scratch is released after its last, so it belongs to one call.
+
+    Kernels that come `loaded` may be unloaded again, so no graph is made of them.
+    """
+    load, nests = reporting_launchers if is_verbose() else launchers, [launch.nest for launch in launches]
     steps: list[Sequence[Buffer]] = [nest.buffers for nest in nests]
     starts = [
         launcher(expr.evaluate(nest.blocks, sizes), len(nest.buffers), [sizes[symbol] for symbol in nest.sizes])
-        for nest, launcher in zip(nests, loaded, strict=True)
+        for nest, launcher in zip(nests, loaded or load([x.kernel for x in launches], device), strict=True)
     ]
-    places = {buffer: place for place, buffer in enumerate(dict.fromkeys(itertools.chain(*steps)))}
-    is_small = sum(_bytes(x, sizes) for x in places.keys() - {*inputs, *outputs}) <= _MOST_POOLED_BYTES
-    if is_small and len(steps) >= _LEAST_CHAINED and device.type == "cuda" and not is_verbose():
-        links = [
-            Link(start, [places[x] for x in nest.buffers], len(nest.sizes))
-            for nest, start in zip(nests, starts, strict=True)
-        ]
-        steps, starts = [list(places)], [Chain(links, device.index).start]
+    buffers = list(dict.fromkeys(itertools.chain(*steps)))
+    is_small = sum(_bytes(x, sizes) for x in set(buffers) - {*inputs, *outputs}) <= _MOST_POOLED_BYTES
+    if is_small and len(steps) >= _LEAST_CHAINED and device.type == "cuda" and not (loaded or is_verbose()):
+        steps, starts = [buffers], [Chain(nests, starts, buffers, device.index).start]
     script = _Script(steps, inputs, outputs, sizes, is_small)
     names: dict[str, object] = {"index": device.index, "nothing": [None] * len(outputs), **script.offsets}
     names["current_stream"] = torch._C._cuda_getCurrentRawStream if device.type == "cuda" else lambda _: 0
     names |= {f"start{step}": start for step, start in enumerate(starts)}
     allocations = {name: Allocation(buffer, sizes, device) for name, buffer in script.allocated.items()}
-
     plain: Run = define(_PARAMETERS, script.lines, names | allocations)
     if device.type != "cuda":
         return plain

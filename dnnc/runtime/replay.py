@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import torch
 
+from dnnc.lowering.kernel import Kernel
+from dnnc.lowering.target import Buffer
 from dnnc.runtime import driver
 
 _CALLS_BEFORE_RECORDING = 8
@@ -27,7 +29,7 @@ _unused: list[tuple[c_void_p, c_void_p]] = []
 """Graphs to destroy. The collector may find them while the user records one, which destroying them would spoil."""
 
 
-class Link(NamedTuple):
+class _Link(NamedTuple):
     start: driver.Start
     pointers: Sequence[int]
     """Their places among the chain's."""
@@ -36,10 +38,13 @@ class Link(NamedTuple):
 
 
 class Chain:
-    """Its `start` is a `driver.Start`, for the current stream of the current GPU."""
+    """Its `start` is a `driver.Start` that takes a pointer for each of `buffers`, on the current stream."""
 
-    def __init__(self, links: Sequence[Link], gpu: int) -> None:
-        self._links, self._gpu, self._calls = links, gpu, 0
+    def __init__(self, nests: Sequence[Kernel], starts: Sequence[driver.Start], buffers: Sequence[Buffer], gpu: int):
+        places = {buffer: place for place, buffer in enumerate(buffers)}
+        pairs = zip(nests, starts, strict=True)
+        self._links = [_Link(start, [places[x] for x in nest.buffers], len(nest.sizes)) for nest, start in pairs]
+        self._gpu, self._calls = gpu, 0
         self._graphs: dict[int, _Graph] = {}
         self._lock = threading.Lock()
 
@@ -67,7 +72,7 @@ class _KernelNode(ctypes.Structure):
 
 
 class _Graph:
-    def __init__(self, links: Sequence[Link], gpu: int, stream: int, pointers: tuple[int, ...]) -> None:
+    def __init__(self, links: Sequence[_Link], gpu: int, stream: int, pointers: tuple[int, ...]) -> None:
         driver.enter_context(gpu)
         while _unused:
             with contextlib.suppress(IndexError):
@@ -94,7 +99,7 @@ class _Graph:
             self._last = pointers
         driver.insist(self._gpu, "cuGraphLaunch", self._executable, self._stream)
 
-    def _settings(self, link: Link, node: c_void_p) -> object:
+    def _settings(self, link: _Link, node: c_void_p) -> object:
         """The node's own, but that its pointers are read from this graph's memory."""
         settings, count = _KernelNode(), len(link.pointers) + link.sizes + len(driver.TRITON_SCRATCH)
         driver.call("cuGraphKernelNodeGetParams_v2", node, byref(settings))
@@ -103,7 +108,7 @@ class _Graph:
         return byref(settings)
 
 
-def _record(links: Sequence[Link], pointers: Sequence[int]) -> tuple[c_void_p, list[c_void_p]]:
+def _record(links: Sequence[_Link], pointers: Sequence[int]) -> tuple[c_void_p, list[c_void_p]]:
     """The graph, and each link's node. The default stream cannot record, so this takes one of its own."""
     stream, graph, nodes = c_void_p(), c_void_p(), []
     status, latest, count = ctypes.c_int(), ctypes.POINTER(c_void_p)(), ctypes.c_size_t()

@@ -14,6 +14,7 @@ from dnnc.lowering import ranges
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config, build, compromise, cut
 from dnnc.runtime.compiler import Kernel
+from dnnc.verbose import log
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 OwnKernels: TypeAlias = dict[Hashable, dict[Hashable, tuple[Kernel, ...]]]
@@ -83,6 +84,8 @@ class Stages:
         if isinstance(config := self._guesses[ends], cut.Cut):
             return self._lower(region, config, sizes, device)
         if (key := ("shared", region.group, *most.ceilings.items())) not in self._made:
+            sizes_text = ", ".join(f"{dim} <= {most.ceilings[dim]}" for dim in sorted(most.dims, key=str))
+            log("general", f"@{region.name} for {sizes_text}: {config}")
             self._made[key] = self._lower(most, config, sizes, device)
         return self._made[key]
 

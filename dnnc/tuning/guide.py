@@ -6,21 +6,21 @@ next is the one that may well be the fastest, by being either promising or unlik
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import astuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from dnnc.lowering.schedules import Config
 
-_TRUST = 0.2
+_TRUST = 0.1
 """How much of a difference in the estimates shows in the times."""
 _SPREAD, _NOISE = 0.3, 0.03
 """Of the logarithms, around the estimates and between two timings."""
 _REACH = 10.0
 """The distance, in doublings, over which configs are alike."""
-_OPTIMISM = 2.5
+_OPTIMISM = 2.0
 _SLOWEST = 2.0
 """How much slower than this a loser is says little about the winners."""
 
@@ -31,47 +31,54 @@ class Guide:
         self.timings: dict[Config, float] = {}
         known = [config for config, time in estimates.items() if math.isfinite(time)]
         self._places = {config: place for place, config in enumerate(known)}
-        self._asked = [self._places[default]] if default in self._places else []
         self._prior = _TRUST * np.log([estimates[config] / estimates[known[0]] for config in known])
-        rows = [_features(config) for config in known]
-        self._features = np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
-        self._schedules = np.array([config.schedule for config in known])
-        self._likeness: list[np.ndarray] = []
+        # One that is still compiling makes its neighbours less of a novelty, though it has no time yet.
+        self._asked, self._timed = _Process(known), _Process(known)
+        self._ask(default)
 
     def next(self) -> Config:
         """Those that the model cannot estimate go first."""
-        config = next((x for x in self.untried if x not in self._places), None) or self._most_hopeful()
+        hopes = self._prior + self._timed.mean - _OPTIMISM * np.sqrt(self._asked.variance.clip(0))
+        config = min(self.untried, key=lambda x: hopes[self._places[x]] if x in self._places else -math.inf)
         self.untried.remove(config)
-        self._asked += [self._places[config]] if config in self._places else []
+        self._ask(config)
         return config
 
-    def _most_hopeful(self) -> Config:
-        for place in self._asked[len(self._likeness) :]:
-            distances = np.abs(self._features - self._features[place]).sum(1)
-            self._likeness.append(np.exp(-distances / _REACH) * (self._schedules == self._schedules[place]))
-        if not self._asked:
-            return self.untried[0]
-        asked, likeness = np.array(self._asked), np.array(self._likeness)
-        among = likeness[:, asked] + (_NOISE / _SPREAD) ** 2 * np.eye(len(asked))
-        # One that is still compiling makes its neighbours less of a novelty, though it has no time yet.
-        doubt = np.sqrt(np.maximum(1 - (likeness * np.linalg.solve(among, likeness)).sum(0), 0))
-        hope = self._prior - _OPTIMISM * _SPREAD * doubt
-        times = {self._places[x]: time for x, time in self.timings.items() if x in self._places}
-        if timed := [at for at, place in enumerate(self._asked) if place in times]:
-            logs = np.log([times[place] for place in asked[timed]])
-            errors = np.minimum(logs, logs.min() + math.log(_SLOWEST)) - np.minimum(
-                self._prior[asked[timed]], math.log(_SLOWEST)
-            )
-            hope += np.linalg.solve(among[np.ix_(timed, timed)], errors - errors.mean()) @ likeness[timed]
-        return min(self.untried, key=lambda config: hope[self._places[config]])
+    def record(self, config: Config, time: float) -> None:
+        self.timings[config] = time
+        if (place := self._places.get(config)) is not None:
+            first, bounded = next(iter(self.timings.values())), min(time, _SLOWEST * min(self.timings.values()))
+            self._timed.observe(place, math.log(bounded / first) - self._prior[place])
+
+    def _ask(self, config: Config) -> None:
+        if config in self._places:
+            self._asked.observe(self._places[config], 0)
+
+
+class _Process:
+    """A Gaussian process over the configs, updated one observation at a time."""
+
+    def __init__(self, configs: Sequence[Config]) -> None:
+        self._features = np.array(list(itertools.zip_longest(*map(_features, configs), fillvalue=0)))
+        self._schedules = np.array([config.schedule for config in configs])
+        self._factors = np.zeros((0, len(configs)))
+        self.mean, self.variance = np.zeros(len(configs)), np.full(len(configs), 2 * _SPREAD**2)
+
+    def observe(self, place: int, value: float) -> None:
+        distances = np.abs(self._features - self._features[:, [place]]).sum(0)
+        # Half of the variance is an offset that all configs share.
+        prior = _SPREAD**2 * (1 + np.exp(-distances / _REACH) * (self._schedules == self._schedules[place]))
+        # Unlike `@`, this starts no threads, which would fight the workers for their cores.
+        covariance = prior - np.einsum("i,ij", self._factors[:, place], self._factors)
+        deviation = math.sqrt(covariance[place] + _NOISE**2)
+        self._factors = np.vstack([self._factors, factor := covariance / deviation])
+        self.mean = self.mean + factor * (value - self.mean[place]) / deviation
+        self.variance = self.variance - factor**2
 
 
 def _features(config: Config) -> list[float]:
-    """Logarithms of its numbers, and of what each thread gets of the tile. A flag counts as a few doublings."""
-    _, _, lanes, unroll, *others = astuple(config)
-    numbers = [
-        config.warps,
-        math.prod(lanes) * math.prod(unroll) / config.warps,
-        *(sum(x) + len(x) if isinstance(x, tuple) else x for x in others),
-    ]
-    return [2.0 * x if isinstance(x, bool) else math.log2(max(x, 0.25)) for x in [*numbers, *lanes, *unroll]]
+    """Logarithms of its numbers, and of what each warp gets of the tile. A flag counts as two doublings."""
+    _, warps, lanes, unroll, *others = vars(config).values()
+    choices = (sum(x) + len(x) if isinstance(x, tuple) else x for x in others)
+    numbers = [warps, math.prod(lanes + unroll) / warps, *choices, *lanes, *unroll]
+    return [2.0 * x if isinstance(x, bool) else math.log2(max(x, 0.25)) for x in numbers]

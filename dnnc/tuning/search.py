@@ -20,8 +20,9 @@ from dnnc.tuning.guide import Guide
 from dnnc.tuning.workers import Workers
 
 _LOSING = 1.15
+"""A candidate that takes so many times the best time is dropped after one timing."""
 _FINALISTS = 5
-_ROUNDS = 3
+_ROUNDS, _RUNS = 3, 7
 _NOISE = 0.003
 
 
@@ -56,13 +57,13 @@ def search(
     arrivals = _Arrivals(bench, guide, workers, total)
     runs = {default: bench.runner(lower(bench.region, default))}
     bench.is_right(runs[default])
-    guide.timings[default] = timer.microseconds(runs[default], 7)
+    guide.record(default, timer.microseconds(runs[default], _RUNS))
     for done, (config, run) in enumerate(arrivals.until(deadline), 1):
         on_progress(done, total)
         if run and bench.is_right(run):
-            guide.timings[config] = timer.microseconds(run, 1)
-            if guide.timings[config] < _LOSING * min(guide.timings.values()):
-                runs[config], guide.timings[config] = run, timer.microseconds(run, 7)
+            if (microseconds := timer.microseconds(run, 1)) < _LOSING * min(guide.timings.values()):
+                runs[config], microseconds = run, timer.microseconds(run, _RUNS)
+            guide.record(config, microseconds)
     finalists = dict.fromkeys([default, *sorted(runs, key=guide.timings.__getitem__)[:_FINALISTS]])
     finals = _in_turns(bench, {config: runs[config] for config in finalists})
     best = min(finals, key=lambda config: finals[config] * (1 if config == default else 1 + _NOISE))
@@ -71,7 +72,7 @@ def search(
 
 def _in_turns(bench: Bench, runs: Mapping[Config, Callable[[], object]]) -> dict[Config, float]:
     """So that a clock that sinks as the GPU warms up favours none."""
-    rounds = [{config: bench.timer.microseconds(run, 7) for config, run in runs.items()} for _ in range(_ROUNDS)]
+    rounds = [{config: bench.timer.microseconds(run, _RUNS) for config, run in runs.items()} for _ in range(_ROUNDS)]
     return {config: statistics.median(times[config] for times in rounds) for config in runs}
 
 

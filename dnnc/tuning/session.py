@@ -61,7 +61,9 @@ class Tuner(Untuned):
             with silenced():  # printing would count towards the candidates' times
                 bench, report = Bench(region, sizes, device), partial(self.on_progress, region.name)
                 limits = replace(self.limits, seconds=min(self.limits.seconds, left))
-                outcome = search.search(bench, self.guess(region), self.workers, limits, report)
+                outcome = search.search(bench, default := self.guess(region), self.workers, limits, report)
+        if outcome.config == default and time.monotonic() > self.deadline:
+            return super().on_miss(region, sizes, device)  # storing it would keep a later run from looking further
         log("tuned", f"@{region.name}: {outcome.config}; {outcome.before:.1f} to {outcome.after:.1f} us")
         store.save(region, outcome.config, outcome.after)
         self.outcomes.append(outcome)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import DEVICE, INF, assert_same, check, compiled, inputs_for, randn
+from triton.tools.disasm import get_sass
 
 import dnnc
 from dnnc import ops
@@ -104,7 +105,7 @@ def test_narrow_integer_arithmetic_is_not_left_packed_for_the_assembler(shape):
     (kernel,) = kernels_for(function, 90)
     binary = kernel.compile()
     assert "<2 x i16>" in binary.asm["llir"]
-    assert "16x2" not in binary.asm["sass"]
+    assert "16x2" not in get_sass(binary.asm["cubin"])
     check(function)
 
 
@@ -122,7 +123,7 @@ def test_a_recurrence_and_its_input_product_compile_to_tensor_cores(capability, 
     assert (kernels[1].config.pieces > 1, kernels[1].config.stages > 0) == (is_shared, is_streamed)
     for binary in (kernel.compile() for kernel in kernels):
         assert "mma" in binary.asm["ptx"]
-        assert binary.metadata.shared <= Target().shared_bytes
+        assert binary.shared_bytes <= Target().shared_bytes
 
 
 @pytest.mark.parametrize(

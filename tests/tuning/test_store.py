@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 import sqlite3
+import time
 
 import pytest
 import torch
@@ -171,3 +172,14 @@ def test_eight_processes_of_which_one_is_killed_leave_a_sound_store():
     assert store.winners() == [winner for name in names for winner in numbered(name, 10)]
     with sqlite3.connect(store.store_path()) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def test_a_search_that_the_budget_cuts_short_stores_only_a_gain(searches, monkeypatch):
+    def slow(region, default, *_):
+        time.sleep(0.3)
+        return search.Outcome(region.name, ranked_configs(region)[place], 2.0, 1.0, 0, {})
+
+    monkeypatch.setattr(search, "search", slow)
+    for place, wanted in enumerate([region(), region()]):
+        session.Tuner(0.25, print, None).winner(wanted, {}, torch.device("cuda", 0))
+        assert len(store.winners()) == place

@@ -27,7 +27,7 @@ __all__ = ["build", "configs"]
 _NEIGHBOURING_COLUMNS = 8
 _PACKED_TILE = 2048
 _FINISHED_TILE = 512
-_SLOW_TO_UNROLL = range(9, 64)
+_SLOW_TO_UNROLL = range(5, 64)
 
 _Packed: TypeAlias = Mapping[tuple[Element, int], Buffer]
 """By factor and side."""
