@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from dnnc.cli import display, options
+from dnnc.cli import options
 from dnnc.cli.roofline import RooflineChart
+from dnnc.display import print_json, print_table, progress, track
 from dnnc.runtime.devices import target_of
 from dnnc.tuning.measure import Timer, require_gpu
 
@@ -27,8 +28,8 @@ def bench(
     device = require_gpu("dnnc bench")
     timer = Timer(device)
     bandwidth, records, rows = timer.copy_bandwidth(), [], []
-    with display.progress() as bar:
-        for problem in display.track(bar, problems):
+    with progress() as bar:
+        for problem in track(bar, problems):
             call = partial(problem.compiled, *(tensors := problem.random_inputs(device)))
             returned = call()
             results = returned if isinstance(returned, tuple) else (returned,)
@@ -40,8 +41,8 @@ def bench(
             )
             rows.append([problem, len(kernels), f"{time:.1f}", f"{moved / time / 1e3:.0f}", f"{share:.0%}"])
     if json:
-        display.print_json(records)
+        print_json(records)
     else:
-        display.print_table(["function", "kernels", "µs", "GB/s", "of the roofline"], rows)
+        print_table(["function", "kernels", "µs", "GB/s", "of the roofline"], rows)
     if chart is not None:
         chart.save(target_of(device).name, bandwidth, records)

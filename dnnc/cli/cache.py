@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from dnnc.api.loading import file_errors
-from dnnc.cli import display, options
+from dnnc.cli import options
+from dnnc.display import print_json, print_table
 from dnnc.errors import Error
 from dnnc.tuning import store
 from dnnc.tuning.winners import read_winners, to_json
@@ -25,7 +26,7 @@ def list_winners(
     """Show the stored winners."""
     winners = store.winners() if file is None else read_winners(file)
     if json:
-        display.print_json([winner._asdict() for winner in winners])
+        print_json([winner._asdict() for winner in winners])
     elif winners:
         rows = (
             [
@@ -37,7 +38,7 @@ def list_winners(
             ]
             for x in winners
         )
-        display.print_table(["GPU", "function", "computation", "config", "µs"], rows)
+        print_table(["GPU", "function", "computation", "config", "µs"], rows)
     print(f"{len(winners)} winner(s) in {file or store.store_path()}", file=sys.stderr)
 
 

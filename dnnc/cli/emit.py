@@ -14,9 +14,10 @@ import typer
 
 from dnnc.api.compiled import Compiled
 from dnnc.api.loading import file_errors
-from dnnc.cli import display, options
+from dnnc.cli import options
 from dnnc.cli.diagram import draw_groups
 from dnnc.cli.options import Problem
+from dnnc.display import print_json, progress, track
 from dnnc.errors import Error, located
 from dnnc.ir.printer import print_graph, print_groups
 from dnnc.lowering.target import Target
@@ -56,15 +57,13 @@ def compile_file(
         raise Error(f"-o would overwrite the program, {file}")
     if emit is Stage.svg and len(problems) > 1 and (output is not None or not json):
         raise Error("--emit svg draws one graph, but --dim asks for several")
-    with display.progress() as bar:
-        texts = [_emit(problem, emit, gpu, is_local=target is None) for problem in display.track(bar, problems)]
+    with progress() as bar:
+        texts = [_emit(problem, emit, gpu, is_local=target is None) for problem in track(bar, problems)]
     if output is not None:
         with file_errors("write", output):
             output.write_text("\n".join(texts), encoding="utf-8")
     if json:
-        display.print_json(
-            [p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)]
-        )
+        print_json([p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)])
     elif output is None:
         print("\n".join(texts), end="")
 

@@ -13,8 +13,9 @@ import typer
 
 from dnnc.api.arguments import bind_dims
 from dnnc.api.reference import errors_against_float64
-from dnnc.cli import display, options, tensor_files
+from dnnc.cli import options, tensor_files
 from dnnc.cli.options import Problem
+from dnnc.display import print_json, print_table, progress, track
 from dnnc.errors import Error, unknown
 from dnnc.ir.dtypes import from_torch
 from dnnc.runtime.devices import default_device, engine_device
@@ -46,8 +47,8 @@ def run(
             raise Error("--output saves one run, but --dim asks for several")
     given = None if inputs is None else tensor_files.read_tensors(inputs)
     records: list[tuple[Problem, dict[str, Any]]] = []
-    with display.progress() as bar:
-        for problem in display.track(bar, problems):
+    with progress() as bar:
+        for problem in track(bar, problems):
             problem, tensors = (
                 (problem, problem.random_inputs(device, seed)) if given is None else _place(problem, given, device)
             )
@@ -62,7 +63,7 @@ def run(
             if output is not None:
                 tensor_files.write_tensors(output, dict(zip(names, results, strict=True)))
     if json:
-        display.print_json([record for _, record in records])
+        print_json([record for _, record in records])
     else:
         for problem, record in records:
             _print(problem, record)
@@ -114,4 +115,4 @@ def _print(problem: Problem, record: dict[str, Any]) -> None:
         if "passed" in result:
             row.append("passed" if result["passed"] else f"FAILED, at {float(result['error']):.3g} times the tolerance")
         rows.append(row)
-    display.print_table(["result", "type", "min", "max", "against float64"][: len(rows[0])], rows)
+    print_table(["result", "type", "min", "max", "against float64"][: len(rows[0])], rows)

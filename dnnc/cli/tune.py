@@ -10,9 +10,10 @@ from typing import Annotated
 import torch
 import typer
 
-from dnnc.cli import display, options
+from dnnc.cli import options
 from dnnc.cli.options import Problem
-from dnnc.tuning import session
+from dnnc.display import print_json, print_table, progress, track
+from dnnc.tuning import report, session
 from dnnc.tuning.measure import Timer, require_gpu
 from dnnc.tuning.store import store_path
 
@@ -39,32 +40,18 @@ def tune_files(
 def _tune(problems: Sequence[Problem], device: torch.device, budget: float, json: bool) -> None:
     bandwidth, records = Timer(device).copy_bandwidth(), []
     rows: list[list[object]] = []
-    with display.progress() as bar:
-        task = bar.add_task("configs")
-
-        def report(_: str, done: int, total: int) -> None:
-            bar.update(task, completed=done, total=total)
-
-        with session.tune(budget, report) as outcomes:
-            for problem in display.track(bar, problems):
-                problem.compiled(*problem.random_inputs(device))
-                for found in outcomes[len(rows) :]:
-                    share = found.bytes / bandwidth / found.after
-                    figures = {
-                        "kernel": found.name,
-                        "config": str(found.config),
-                        "before": found.before,
-                        "after": found.after,
-                        "roofline": share,
-                    }
-                    records.append(problem.describe() | figures)
-                    times = f"{found.before:.1f}", f"{found.after:.1f}"
-                    rows.append([problem, found.name, found.config, *times, f"{share:.0%}"])
-            skipped = session.chooser.missing
+    with progress() as bar, session.tune(budget, report.showing(bar)) as outcomes:
+        for problem in track(bar, problems):
+            problem.compiled(*problem.random_inputs(device))
+            for found in outcomes[len(rows) :]:
+                times = {"before": found.before, "after": found.after, "roofline": found.share(bandwidth)}
+                records.append(problem.describe() | {"kernel": found.name, "config": str(found.config)} | times)
+                rows.append([problem, *report.row(found, bandwidth)])
+        skipped = session.chooser.missing
     if json:
-        display.print_json(records)
+        print_json(records)
     elif rows:
-        display.print_table(["function", "kernel", "config", "µs before", "µs after", "of the roofline"], rows)
+        print_table(["function", *report.HEADERS], rows)
     left = f"the budget left {len(skipped)} untuned" if skipped else "every kernel has a winner"
     print(f"tuned {len(rows)} kernel(s); {left}; the store is {store_path()}", file=sys.stderr)
 
@@ -76,10 +63,8 @@ def _check(problems: Sequence[Problem], device: torch.device, json: bool) -> Non
         problem.compiled(*problem.random_inputs(device))
         records.append(problem.describe() | {"missing": len(chooser.missing)})
     if json:
-        display.print_json(records)
+        print_json(records)
     else:
-        display.print_table(
-            ["function", "kernels with no winner"], zip(problems, (r["missing"] for r in records), strict=True)
-        )
+        print_table(["function", "kernels with no winner"], zip(problems, (r["missing"] for r in records), strict=True))
     if any(record["missing"] for record in records):
         raise typer.Exit(1)

@@ -27,10 +27,17 @@ class Target:
     multiprocessors: int = 132
     l2_bytes: int = 50 << 20
     shared_bytes: int = 227 << 10
+    bytes_per_us: float = 3e6
+    """What a large copy reads and writes."""
 
     @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
+
+    @property
+    def has_wide_products(self) -> bool:
+        """Whether its tensor cores take 64 rows at once, from shared memory, and are about twice as fast for it."""
+        return 90 <= self.capability < 120
 
     def clusters_at_once(self, size: int) -> int:
         """About so many, of blocks that each fill a multiprocessor.

@@ -15,6 +15,8 @@ from dnnc.lowering.target import Target
 
 CPU = torch.device("cpu")
 
+_COPY_SHARE = 0.9
+
 INTERPRETING = ContextVar("interpreting", default=False)
 
 
@@ -51,5 +53,6 @@ def target_of(device: torch.device) -> Target:
     gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or gpu.major < 8:
         raise Error(f"dnnc needs an NVIDIA GPU of compute capability 8.0 or more, and {device} is a {gpu.name}")
-    capability = gpu.major * 10 + gpu.minor
-    return Target(gpu.name, capability, gpu.multi_processor_count, gpu.L2_cache_size, gpu.shared_memory_per_block_optin)
+    peak = 2 * gpu.memory_clock_rate / 1000 * gpu.memory_bus_width / 8  # from kHz and bits, at two transfers a cycle
+    sizes = gpu.multi_processor_count, gpu.L2_cache_size, gpu.shared_memory_per_block_optin
+    return Target(gpu.name, gpu.major * 10 + gpu.minor, *sizes, max(round(_COPY_SHARE * peak, -5), 1e5))

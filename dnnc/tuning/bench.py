@@ -40,12 +40,17 @@ class Bench:
         return partial(run, list(self._tensors.values()))
 
     def is_right(self, run: Callable[[], object]) -> bool:
-        """The first that is asked about is the reference."""
+        """The first that is asked about is the reference. Another is not right if its scratch does not fit."""
         self._checks += 1
         results = [self._tensors[buffer] for buffer in self._written]
         for result in results:
             result.fill_(float("nan") if result.is_floating_point() else self._checks % 2)
-        run()
+        try:
+            run()
+        except torch.OutOfMemoryError:
+            if not self._expected:
+                raise
+            return False
         self._expected = self._expected or [result.clone() for result in results]
         pairs = zip(results, self._expected, self._written, strict=True)
         return all(torch.equal(got, want) or self._tolerance.error(got, want, x.dtype) <= 1 for got, want, x in pairs)

@@ -46,6 +46,10 @@ class Outcome:
     timings: dict[Config, float]
     """Of every candidate that was right."""
 
+    def share(self, bandwidth: float) -> float:
+        """Of the roofline, for so many bytes a microsecond."""
+        return self.bytes / bandwidth / self.after
+
 
 def search(
     bench: Bench, default: Config, workers: Workers, limits: Limits, on_progress: Callable[[int, int], None]

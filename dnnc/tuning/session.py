@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from dnnc.display import print_table, progress
 from dnnc.errors import Error
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config, ranked_configs
+from dnnc.runtime.devices import target_of
 from dnnc.runtime.stages import Sizes
-from dnnc.tuning import search, store, table
+from dnnc.tuning import report, search, store, table
 from dnnc.tuning.bench import Bench
 from dnnc.tuning.measure import require_gpu
 from dnnc.tuning.workers import Workers
@@ -47,7 +50,7 @@ class Untuned:
 class Tuner(Untuned):
     limits = search.Limits()
 
-    def __init__(self, budget: float, on_progress: Callable[[str, int, int], None], workers: Workers) -> None:
+    def __init__(self, budget: float, on_progress: report.OnProgress, workers: Workers) -> None:
         super().__init__()
         self.deadline, self.on_progress, self.workers = time.monotonic() + budget, on_progress, workers
         self.outcomes: list[search.Outcome] = []
@@ -59,9 +62,9 @@ class Tuner(Untuned):
             if device.type != "cuda" or left <= 0 or torch.cuda.is_current_stream_capturing():
                 return super().on_miss(region, sizes, device)
             with silenced():  # printing would count towards the candidates' times
-                bench, report = Bench(region, sizes, device), partial(self.on_progress, region.name)
+                bench, on_progress = Bench(region, sizes, device), partial(self.on_progress, region.name)
                 limits = replace(self.limits, seconds=min(self.limits.seconds, left))
-                outcome = search.search(bench, default := self.guess(region), self.workers, limits, report)
+                outcome = search.search(bench, default := self.guess(region), self.workers, limits, on_progress)
         if outcome.config == default and time.monotonic() > self.deadline:
             return super().on_miss(region, sizes, device)  # storing it would keep a later run from looking further
         log("tuned", f"@{region.name}: {outcome.config}; {outcome.before:.1f} to {outcome.after:.1f} us")
@@ -75,20 +78,24 @@ chooser = Untuned()
 
 
 @contextlib.contextmanager
-def tune(
-    budget: float = math.inf, on_progress: Callable[[str, int, int], None] = lambda *_: None
-) -> Iterator[list[search.Outcome]]:
+def tune(budget: float = math.inf, on_progress: report.OnProgress | None = None) -> Iterator[list[search.Outcome]]:
     """Tunes each kernel that is called inside and has no stored winner, until `budget` seconds have passed.
 
     Gives a list that fills with what was found. `on_progress` gets a name, and the candidates done and in all.
+    Without it, a terminal shows the progress, and at the end a table.
     """
     global chooser
-    require_gpu("tuning")
+    device = require_gpu("tuning")
     if not isinstance(budget, int | float) or not budget > 0:
         raise Error(f"the budget must be a positive number of seconds, not {budget!r}")
-    with Workers() as workers:
-        outer, chooser = chooser, Tuner(budget, on_progress, workers)
+    is_shown = on_progress is None and sys.stderr.isatty()
+    with Workers() as workers, (bar := progress()) if is_shown else contextlib.nullcontext():
+        tuner = Tuner(budget, report.showing(bar) if is_shown else on_progress or (lambda *_: None), workers)
+        outer, chooser = chooser, tuner
         try:
-            yield chooser.outcomes
+            yield tuner.outcomes
         finally:
             chooser = outer if isinstance(outer, Tuner) else Untuned()
+    if is_shown and tuner.outcomes:
+        rows = (report.row(found, target_of(device).bytes_per_us) for found in tuner.outcomes)
+        print_table(report.HEADERS, rows, stderr=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -81,3 +82,13 @@ def test_a_chart_of_nothing(command):
 def test_the_times_are_printed_even_if_the_chart_cannot_be_saved(command):
     status, out, err = command("bench m.dnn --dim B=4 --plot nowhere/chart.png")
     assert (status, "f B=4" in out, "cannot write" in err) == (2, True, True)
+
+
+@pytest.mark.parametrize("is_a_terminal", [False, True])
+def test_tuning_from_python_ends_with_a_table_on_a_terminal(is_a_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_a_terminal)
+    with dnnc.tune():
+        dnnc.ops.mish(torch.ones(300))
+        print("the model's own")
+    out, err = capsys.readouterr()
+    assert (out, "roofline" in err, "mish" in err) == ("the model's own\n", is_a_terminal, is_a_terminal)

@@ -2,10 +2,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import assert_same, compiled, randn
+from support import DEVICE, assert_same, compiled, randn
 
 import dnnc
 from dnnc import ops
+from dnnc.runtime.devices import target_of
 
 pytestmark = pytest.mark.gpu
 
@@ -116,3 +117,7 @@ def test_a_replayed_chain_follows_its_tensors_and_can_be_captured():
     function(*cases[1][:2])
     graph.replay()
     assert (len(function.kernels), torch.equal(y, cases[0][2])) == (3, True)
+
+
+def test_the_bandwidth_from_the_properties_is_a_plausible_one():
+    assert 1e5 < target_of(DEVICE).bytes_per_us < 2e7

@@ -12,7 +12,6 @@ from dnnc.lowering.region import Access, Band, Region
 from dnnc.lowering.schedules.config import Config
 from dnnc.lowering.target import VECTOR_BYTES
 
-BYTES_PER_US = 3e6
 _BLOCK_BYTES_PER_US = 6e5
 _STEP_US = 0.15
 _LAUNCH_US = 2.5
@@ -51,7 +50,7 @@ def estimate(region: Region, config: Config, footprint: Footprint) -> float:
     # Few large blocks leave a multiprocessor with nothing in flight while they compute.
     slowdown += 0.015 * max(math.log2(footprint.elements * itemsize / _BEST_TILE_BYTES), 0) ** 2
     # Small problems are all ranked alike, so that a growing batch keeps its kernel.
-    stream = (moved * footprint.passes + max(moved, _SMALL_BYTES) * slowdown) / BYTES_PER_US
+    stream = (moved * footprint.passes + max(moved, _SMALL_BYTES) * slowdown) / region.target.bytes_per_us
     if moved > _SMALL_BYTES:
         # Blocks start one at a time, so very small ones cannot keep memory busy.
         blocks = max(access.elements for access in region.accesses) * footprint.padding / footprint.elements

@@ -13,7 +13,6 @@ from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
 from dnnc.lowering.products import flops_per_microsecond, is_plain
 from dnnc.lowering.region import Region, stride_along
-from dnnc.lowering.schedules.cost import BYTES_PER_US
 from dnnc.lowering.schedules.factors import WORD_BYTES
 from dnnc.lowering.target import SECTOR_BYTES, VECTOR_BYTES
 
@@ -80,7 +79,7 @@ class Problem:
         self.itemsize = max(dot.operands[0].dtype.itemsize for dot in self.dots)
         self.is_plain = any(map(is_plain, self.dots))
         self.is_rounded = any(dot.precision == "tf32" for dot in self.dots)
-        self.rate = min(map(flops_per_microsecond, self.dots))
+        self.rate = min(map(flops_per_microsecond, self.dots)) / (1 if region.target.has_wide_products else 2)
         self.moved = sum(access.bytes for access in region.accesses)
         self.written = sum(access.bytes for access in region.accesses if access.is_write)
         self.factors = cache(self._factors)
@@ -131,7 +130,7 @@ class Block:
         self.first = first = int(is_transposed)
         self.count = problem.stack * math.prod(math.ceil(n / m) for n, m in zip(problem.sides, sides, strict=True))
         self.accumulated = math.prod(sides) * len(problem.dots)
-        is_wgmma = sides[first] >= WGMMA_ROWS and not problem.is_plain
+        is_wgmma = sides[first] >= WGMMA_ROWS and not problem.is_plain and problem.region.target.has_wide_products
         stored = [x for x in problem.factors(self.depth) if x.side in packed]
         moved = (
             problem.stack * problem.sides[x.side] * problem.depth / self.depth * (x.loaded + x.size) for x in stored
@@ -193,7 +192,7 @@ class Block:
         working = turns * (steps * busy + ending + (steps * waiting + starting) / resident)
         adding = _LAUNCH_US + 4 * pieces * problem.elements * len(problem.dots) / _PARTIAL_BYTES_PER_US
         # A soft maximum, so that configs still differ where memory is the limit.
-        slowest = float(working**6 + (problem.moved / BYTES_PER_US) ** 6) ** (1 / 6)
+        slowest = float(working**6 + (problem.moved / target.bytes_per_us) ** 6) ** (1 / 6)
         return float(self.packing + slowest + adding * (pieces > 1))
 
 

@@ -65,7 +65,7 @@ def _microseconds(region: Region, config: Config, cell: Cell, columns: Columns) 
     slowdown += 0.3 * math.log2(max(length * read / _CACHED_BYTES_A_COLUMN, 1))
     elements = chunks * runs * length * width * cost.padding(width, lanes)
     waits = (chunks > 1) * (_ZEROING_US + math.ceil(chunks / runs) * len(columns.updates) * _LOOK_BACK_US)
-    return _BLOCK_US + config.unroll[1] * _TURN_US + waits + elements * moved * slowdown / cost.BYTES_PER_US
+    return _BLOCK_US + config.unroll[1] * _TURN_US + waits + elements * moved * slowdown / region.target.bytes_per_us
 
 
 def build(region: Region, config: Config) -> list[Kernel]:

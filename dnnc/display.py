@@ -15,13 +15,13 @@ from rich.text import Text
 from dnnc.verbose import printable
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], stderr: bool = False) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console()
+    console = Console(stderr=stderr)
     console.width = console.width if console.is_terminal else 200
     console.print(table)
 
@@ -35,7 +35,7 @@ def progress() -> Progress:
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     columns = SpinnerColumn(), label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    return Progress(*columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal)
 
 
 def track(bar: Progress, items: Sequence[Any]) -> Iterable[Any]:
