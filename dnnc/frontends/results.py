@@ -20,7 +20,8 @@ _MOST_ELEMENTS = 1 << 14
 def expected_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """PyTorch's first op on meta tensors imports Dynamo, which takes over a second, so common ones run in miniature."""
     name = op.overloadpacket.__name__
-    if name in _KEEP_THEIR_SIZES or {torch.Tag.pointwise, torch.Tag.reduction}.intersection(op.tags):
+    is_common = name in _KEEP_THEIR_SIZES or {torch.Tag.pointwise, torch.Tag.reduction}.intersection(op.tags)
+    if is_common and (kwargs.get("correction") or 0) <= 1:
         with contextlib.suppress(RuntimeError, IndexError, KeyError):  # then the real sizes tell
             return _in_miniature(op, args, kwargs)
     metas, options = pytree.tree_map_only(torch.Tensor, _meta, (args, kwargs))
@@ -39,15 +40,23 @@ def _in_miniature(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     def shrunk(x: torch.Tensor) -> torch.Tensor:
         if math.prod(shape := [small[extent] for extent in x.shape]) > _MOST_ELEMENTS:
             raise IndexError
-        return torch.empty_permuted(shape, dim_order(x), dtype=x.dtype, device="cpu").fill_(1)
+        return torch.empty_permuted(shape, _plain_order(x), dtype=x.dtype, device="cpu").fill_(1)
 
     def grown(y: torch.Tensor) -> torch.Tensor:
         joined = (*args, 0)[1] % y.dim() if op is torch.ops.aten.cat.default else None
         shape = [sum(x.shape[dim] for x in tensors) if dim == joined else real[n] for dim, n in enumerate(y.shape)]
-        return torch.empty_permuted(shape, dim_order(y), dtype=y.dtype, device="meta")
+        return torch.empty_permuted(shape, _plain_order(y), dtype=y.dtype, device="meta")
 
     operands, options = pytree.tree_map_only(torch.Tensor, shrunk, (args, kwargs))
     return pytree.tree_map(grown, op(*operands, **options))
+
+
+def _plain_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """PyTorch's choice of a layout also heeds the strides of unit and of broadcast dims, which a miniature lacks."""
+    strides = [tensor.stride(dim) for dim in dim_order(tensor)]
+    if 0 in strides or strides != sorted(strides, reverse=True):
+        raise IndexError
+    return dim_order(tensor)
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -47,6 +47,12 @@ def ends_of_range(region: Region) -> tuple[Region, Region]:
     return least, most
 
 
+def axis_lengths(region: Region) -> tuple[int, ...]:
+    """Two distributions of one product over its dims are alike only where those have merged into one axis."""
+    bands = () if region.recurrence else (region.kept, *region.spaces.values())
+    return tuple(region.most([axis]) for band in bands for axis in band)
+
+
 def _leading(region: Region, among: set[Symbol]) -> set[Symbol]:
     """Those in the first extent that has any: a cell's batch, a product's rows, or the length of a reduction."""
     if scan := region.recurrence:

@@ -79,7 +79,7 @@ class Stages:
 
     def _shared(self, region: Region, sizes: Sizes, device: torch.device) -> list[Stage]:
         least, most = ranges.ends_of_range(region)
-        if (ends := ("shared", least.fingerprint)) not in self._guesses:
+        if (ends := (least.fingerprint, ranges.axis_lengths(most))) not in self._guesses:
             self._guesses[ends] = compromise(least, most)
         if isinstance(config := self._guesses[ends], cut.Cut):
             return self._lower(region, config, sizes, device)

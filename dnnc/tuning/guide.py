@@ -80,5 +80,5 @@ def _features(config: Config) -> list[float]:
     """Logarithms of its numbers, and of what each warp gets of the tile. A flag counts as two doublings."""
     _, warps, lanes, unroll, *others = vars(config).values()
     choices = (sum(x) + len(x) if isinstance(x, tuple) else x for x in others)
-    numbers = [warps, math.prod(lanes + unroll) / warps, *choices, *lanes, *unroll]
+    numbers = [warps, math.prod(lanes + unroll) / max(warps, 1), *choices, *lanes, *unroll]
     return [2.0 * x if isinstance(x, bool) else math.log2(max(x, 0.25)) for x in numbers]

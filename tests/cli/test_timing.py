@@ -92,3 +92,10 @@ def test_tuning_from_python_ends_with_a_table_on_a_terminal(is_a_terminal, monke
         print("the model's own")
     out, err = capsys.readouterr()
     assert (out, "roofline" in err, "mish" in err) == ("the model's own\n", is_a_terminal, is_a_terminal)
+
+
+def test_two_directions_are_tuned_together_and_apart():
+    layer = dnnc.nn.GRU(8, 8, bidirectional=True).half()
+    with dnnc.tune() as outcomes, torch.no_grad():
+        layer(torch.ones(2, 2, 8).half())
+    assert {"recurrence", "cut"} in [{config.schedule for config in found.timings} for found in outcomes]

@@ -28,6 +28,8 @@ def meta(*shape, dtype=torch.float32):
         (aten.cat.default, ([meta(5, 30), meta(5, 400), meta(5, 5)], -1)),
         (aten.cat.default, ([meta(5, 30), meta(0), meta(7, 30)],)),
         (aten.cat.default, ([meta(5, 30), meta(0), meta(5, 7)], 1)),
+        (aten.mul.Tensor, (meta(1, 3, 1, 1).expand(2, 3, 4, 5), meta(2, 4, 5, 3).permute(0, 3, 1, 2))),
+        (aten.cat.default, ([meta(2, 4, 5, n).permute(0, 3, 1, 2) for n in (1, 3)], 1)),
         (aten.abs.default, (meta(*range(2, 11)),)),
     ],
 )
@@ -40,6 +42,11 @@ def test_miniatures_agree_with_pytorch(op, args):
         ]
 
     assert described(expected_results(op, args, {})) == described(op(*args))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_miniature_does_not_run_out_of_degrees_of_freedom():
+    assert expected_results(aten.var.correction, (meta(100),), {"correction": 2}).shape == ()
 
 
 def test_a_first_call_does_not_import_dynamo():
