@@ -115,7 +115,10 @@ def main():
         jobs = [(n, x, folders[n] + x.replace("warm", "cold")) for n in FIRST_CALLS for x in CONTENDERS]
         jobs = [(name, "count", None) for name in CHANGING_SIZES] + jobs
         results = in_turns(lambda job: (compiles if job[1] == "count" else first_result)(*job), jobs)
-        found = {job[:2]: result for job, result in results}
+        found = {}
+        for job, result in results:
+            found[job[:2]] = result
+            print(*job[:2], result, file=sys.stderr)
     print("| first result, in seconds | warm | cold | `torch.compile`, cold | the same, imported |")
     print("| --- |" + " ---: |" * 4)
     for name in FIRST_CALLS:

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from dnnc.ir import expr
+from dnnc.ir.graph import Dot
 from dnnc.lowering.region import Region
 from dnnc.lowering.target import Buffer
 from dnnc.runtime.buffers import Allocation
@@ -20,6 +21,7 @@ from dnnc.tuning.measure import Timer
 
 _RECURRENT_SCALE = 1 / 32
 """With weights of unit size a recurrence is chaotic, and two right results end far apart."""
+_DRIFTED_PLACES = 8
 
 
 class Bench:
@@ -29,6 +31,7 @@ class Bench:
         self._tensors = {x: _scratch(x, sizes, generator, scale) for x in dict.fromkeys(region.buffers.values())}
         self._written = [region.buffers[write.node] for write in region.group.writes]
         self._tolerance = Tolerance(region.group.nodes())
+        self._drift = _drift(region)
         self._expected: list[torch.Tensor] = []
         self._checks = 0
         self.bytes = sum(tensor.nbytes for tensor in self._tensors.values())
@@ -52,8 +55,20 @@ class Bench:
                 raise
             return False
         self._expected = self._expected or [result.clone() for result in results]
-        pairs = zip(results, self._expected, self._written, strict=True)
-        return all(torch.equal(got, want) or self._tolerance.error(got, want, x.dtype) <= 1 for got, want, x in pairs)
+        return all(map(self._agree, results, self._expected, self._written))
+
+    def _agree(self, got: torch.Tensor, want: torch.Tensor, buffer: Buffer) -> bool:
+        if torch.equal(got, want):
+            return True
+        noise = self._drift and self._drift * float(want.float().abs().nanmean())
+        return self._tolerance.error(got, want, buffer.dtype, noise) <= 1
+
+
+def _drift(region: Region) -> float:
+    """As a share of a result's typical size. A cell rounds its state for each product, and a tie may go either way."""
+    dots = (node for scan in region.group.scans for node in scan.body.nodes() if isinstance(node, Dot))
+    dtypes = (torch.half if dot.precision == "tf32" else dot.operands[0].dtype.storage for dot in dots)
+    return _DRIFTED_PLACES * max((torch.finfo(x).eps for x in dtypes if x.is_floating_point), default=0)
 
 
 def _scratch(buffer: Buffer, sizes: Sizes, generator: torch.Generator, scale: float) -> torch.Tensor:

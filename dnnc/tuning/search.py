@@ -30,7 +30,7 @@ _NOISE = 0.003
 class Limits:
     """For one region."""
 
-    candidates: float = 112
+    candidates: float = 224
     seconds: float = 7.5
 
 
