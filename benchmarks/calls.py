@@ -1,6 +1,5 @@
 """Times calls that the host limits: on a tiny tensor, and one token through an LSTM. Exits 1 if a target is missed."""
 
-import statistics
 import sys
 from functools import partial
 
@@ -8,7 +7,7 @@ import torch
 from harness import in_a_graph, microseconds
 
 import dnnc
-from dnnc.tuning.measure import require_gpu
+from dnnc.tuning.measure import medians_of_rounds, require_gpu
 
 TINY_TARGET = 1 / 3
 ROUNDS = 9
@@ -22,11 +21,6 @@ func @token(%x: f32[1, N, H], %h: f32[L, 1, N, H], %c: f32[L, 1, N, H],
   return %y, %h1, %c1
 }
 """
-
-
-def in_turns(calls):
-    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
 
 def tiny():
@@ -44,7 +38,7 @@ def tiny():
     }
     for call in calls.values():
         torch.testing.assert_close(call(), softmax(x))
-    return in_turns(calls)
+    return medians_of_rounds(microseconds, calls, ROUNDS)
 
 
 def token_calls():
@@ -74,7 +68,7 @@ def token_calls():
 def token():
     ours, cudnn = token_calls()
     graphs = {"dnnc in a graph": in_a_graph(ours), "cuDNN in a graph": in_a_graph(cudnn)}
-    return in_turns({"dnnc as called": ours, "cuDNN as called": cudnn, **graphs})
+    return medians_of_rounds(microseconds, {"dnnc as called": ours, "cuDNN as called": cudnn, **graphs}, ROUNDS)
 
 
 @torch.no_grad()

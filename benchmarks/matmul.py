@@ -4,7 +4,6 @@ python benchmarks/matmul.py
 """
 
 import os
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,7 +17,7 @@ import torch.nn.functional as F
 import dnnc
 from dnnc.api.reference import errors_against_float64
 from dnnc.cli.options import Problem
-from dnnc.tuning.measure import Timer, require_gpu
+from dnnc.tuning.measure import Timer, medians_of_rounds, require_gpu
 
 ROUNDS = 5
 TUNING_SECONDS = 1.5
@@ -102,8 +101,7 @@ def measure(case, timer, device):
     for name, peer in peers.items():
         assert (peer().float() - result.float()).norm() <= 0.01 * result.float().norm(), f"{name} gives other values"
     contenders = {"dnnc": partial(function, x)} | peers
-    rounds = [{name: timer.microseconds(work) for name, work in contenders.items()} for _ in range(ROUNDS)]
-    times = {name: statistics.median(times[name] for times in rounds) for name in contenders}
+    times = medians_of_rounds(timer.microseconds, contenders, ROUNDS)
     print(f"{case.name}: {times}, {function.kernels[0].config}", file=sys.stderr)
     best = min(peers, key=times.get)
     return untuned, times["dnnc"], best, times[best]

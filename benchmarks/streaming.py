@@ -17,7 +17,7 @@ from cases import CASES
 
 import dnnc
 from dnnc.api.reference import errors_against_float64
-from dnnc.tuning.measure import Timer, require_gpu
+from dnnc.tuning.measure import Timer, medians_of_rounds, require_gpu
 
 MEAN_TARGET, ROW_TARGET, PEER_MARGIN, MEMORY_TARGET = 0.90, 0.70, 1.03, 0.02
 ROUNDS = 3
@@ -64,8 +64,9 @@ def measure(case, timer, bandwidth, with_peers):
     require_right(function, case.inputs(seed=1))
     result = function(*tensors)
     contenders = {"dnnc": function} | (peers_of(case, tensors, result) if with_peers else {})
-    rounds = [{name: timer.microseconds(partial(f, *tensors)) for name, f in contenders.items()} for _ in range(ROUNDS)]
-    times = {name: statistics.median(times[name] for times in rounds) for name in contenders}
+    times = medians_of_rounds(
+        timer.microseconds, {name: partial(f, *tensors) for name, f in contenders.items()}, ROUNDS
+    )
     moved, config = sum(tensor.nbytes for tensor in (*tensors, result)), function.kernels[0].config
     is_split = config.pieces > 1 or config.lag > 0
     row = {"case": case.name, "floor": moved / bandwidth, "untuned": untuned, **times, "config": str(config)}

@@ -55,7 +55,7 @@ class Tabulator(session.Tuner):
         if not (outline := table.outline(region) or "").startswith(self.wanted):
             return None
         config = super().on_miss(region, sizes, device)
-        found, (computation, gpu) = self.outcomes[-1], table.key_of(outline, region)
+        found, (computation, gpu) = self.outcomes[-1], store.key_of(outline, region.target)
         print(f"{outline}: {config}; {found.before:.1f} to {found.after:.1f} µs", flush=True)
         winners = {winner.key: winner for winner in read_winners(table.FILE)}
         winners[computation, gpu] = Winner(gpu, outline, store.settings_of(config), round(found.after, 1), computation)

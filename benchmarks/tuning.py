@@ -19,7 +19,7 @@ from drawn import KINDS, programs
 import dnnc
 from dnnc.cli.options import Problem
 from dnnc.tuning import search, session, store, table
-from dnnc.tuning.measure import Timer, require_gpu
+from dnnc.tuning.measure import Timer, medians_of_rounds, require_gpu
 
 SECONDS_TARGET, EXHAUSTIVE_MARGIN, UNTUNED_MARGIN = 10, 1.03, 1.15
 ROUNDS = 5
@@ -52,8 +52,7 @@ def measure(module, device, is_exhaustive):
     store.clear()
     session.chooser = session.Untuned()
     calls["untuned"], timer = prepared(module, tensors), Timer(device)
-    rounds = [{name: timer.microseconds(call, 11) for name, call in calls.items()} for _ in range(ROUNDS)]
-    return row | {name: statistics.median(times[name] for times in rounds) for name in calls}
+    return row | medians_of_rounds(partial(timer.microseconds, runs=11), calls, ROUNDS)
 
 
 def main():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
 
 from dnnc.ir.dtypes import DType
-from dnnc.ir.expr import Index, Shape, Size, merge_digits, open_conditions, product, substitute, terms
+from dnnc.ir.expr import Index, Shape, Size, Symbol, merge_digits, open_conditions, product, substitute, symbols, terms
 
 Number: TypeAlias = int | float
 
@@ -162,6 +162,11 @@ class Scan(Node):
     residuals: int
     steps: Size
     reverse: bool
+
+    @property
+    def batch_symbols(self) -> set[Symbol]:
+        """Those of its states' first dim."""
+        return symbols(*self.body.inputs[self.sequences].shape[:1])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Symbol
@@ -20,9 +21,9 @@ def deciding_sizes(region: Region) -> frozenset[tuple[Symbol, int]]:
     return frozenset((x, region.ceilings[x]) for x in (_leading(region, region.dims) if multiplies else region.dims))
 
 
-def has_a_range(region: Region) -> bool:
+def have_a_range(sizes: Iterable[tuple[Symbol, int]]) -> bool:
     """Larger sizes keep their own buckets: there are few of those, and a poor config costs more."""
-    return any(ceiling <= _MOST_SIZE for _, ceiling in deciding_sizes(region))
+    return any(ceiling <= _MOST_SIZE for _, ceiling in sizes)
 
 
 def ends_of_range(region: Region) -> tuple[Region, Region]:
@@ -56,8 +57,8 @@ def axis_lengths(region: Region) -> tuple[int, ...]:
 def _leading(region: Region, among: set[Symbol]) -> set[Symbol]:
     """Those in the first extent that has any: a cell's batch, a product's rows, or the length of a reduction."""
     if scan := region.recurrence:
-        extents = [scan.body.outputs[0].node.shape[0] if scan.body.outputs[0].node.rank else 1]
-    elif region.matrix:
+        return scan.batch_symbols & among
+    if region.matrix:
         stack, *sides = map(region.extent, region.matrix)
         extents = [*sides, *region.group.depths, stack]
     else:

@@ -95,9 +95,9 @@ class Allocation:
 
 
 def byte_span(tensor: torch.Tensor) -> int:
-    """From its first byte to its last."""
+    """From the first byte to the last, of a tensor that has any."""
     span = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    return span * tensor.itemsize if tensor.numel() else 0
+    return span * tensor.itemsize
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from dnnc.ir.expr import Symbol, symbols
+from dnnc.ir.expr import Symbol
 from dnnc.ir.graph import Graph, Node
 from dnnc.lowering.target import Buckets, Buffer, Target
 from dnnc.passes.contract import contract
@@ -28,8 +28,7 @@ class Executable:
     @collecting_later()
     def __init__(self, graph: Graph) -> None:
         self.graph, self.groups = fuse(merge_moments(simplify(contract(graph))))
-        states = (scan.body.inputs[scan.sequences] for group in self.groups for scan in group.scans)
-        self._batches = symbols(*(extent for state in states for extent in state.shape[:1]))
+        self._batches = {symbol for group in self.groups for scan in group.scans for symbol in scan.batch_symbols}
         self._planners: dict[Hashable, Planner] = {}
         self._own_kernels: dict[Hashable, OwnKernels] = {}
 

@@ -67,9 +67,10 @@ class Stages:
             self._winners[region.fingerprint] = self._chooser.winner(region, sizes, device)
         if winner := self._winners[region.fingerprint]:
             return self._lower(region, winner, sizes, device)
+        deciding = ranges.deciding_sizes(region)
         # Two scans that are run apart have new groups each time, so a group goes by what it writes.
-        own = self._own.setdefault(tuple(region.group.writes), {}) if ranges.has_a_range(region) else {}
-        if (deciding := ranges.deciding_sizes(region)) not in own and len(set(own.values())) >= _MOST_OWN:
+        own = self._own.setdefault(tuple(region.group.writes), {}) if ranges.have_a_range(deciding) else {}
+        if deciding not in own and len(set(own.values())) >= _MOST_OWN:
             return self._shared(region, sizes, device)
         if region.fingerprint not in self._guesses:
             self._guesses[region.fingerprint] = self._chooser.guess(region)

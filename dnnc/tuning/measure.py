@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 
 from dnnc.errors import Error
 from dnnc.runtime.devices import target_of
 
+_Key = TypeVar("_Key")
+Work = Callable[[], object]
+
 
 def require_gpu(purpose: str) -> torch.device:
     if not torch.cuda.is_available():
         raise Error(f"{purpose} needs a GPU, and there is none")
     return torch.device("cuda", torch.cuda.current_device())
+
+
+def medians_of_rounds(time: Callable[[Work], float], works: Mapping[_Key, Work], rounds: int) -> dict[_Key, float]:
+    """All take turns, so that a clock that sinks as the GPU warms up favours none."""
+    times = [{key: time(work) for key, work in works.items()} for _ in range(rounds)]
+    return {key: statistics.median(one[key] for one in times) for key in works}
 
 
 class Timer:
@@ -27,7 +37,7 @@ class Timer:
         self._device = device
         self._flush = torch.zeros(target_of(device).l2_bytes * 2, device=device)
 
-    def microseconds(self, work: Callable[[], object], runs: int = 21) -> float:
+    def microseconds(self, work: Work, runs: int = 21) -> float:
         """The median."""
         with torch.cuda.device(self._device):
             work()

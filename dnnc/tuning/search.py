@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import queue
-import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +16,7 @@ from dnnc.runtime.compiler import Binary
 from dnnc.runtime.stages import Launch, lower
 from dnnc.tuning.bench import Bench
 from dnnc.tuning.guide import Guide
+from dnnc.tuning.measure import medians_of_rounds
 from dnnc.tuning.workers import Workers
 
 _LOSING = 1.15
@@ -69,15 +69,9 @@ def search(
                 runs[config], microseconds = run, timer.microseconds(run, _RUNS)
             guide.record(config, microseconds)
     finalists = dict.fromkeys([default, *sorted(runs, key=guide.timings.__getitem__)[:_FINALISTS]])
-    finals = _in_turns(bench, {config: runs[config] for config in finalists})
+    finals = medians_of_rounds(partial(timer.microseconds, runs=_RUNS), {x: runs[x] for x in finalists}, _ROUNDS)
     best = min(finals, key=lambda config: finals[config] * (1 if config == default else 1 + _NOISE))
     return Outcome(bench.region.name, best, finals[default], finals[best], bench.bytes, guide.timings | finals)
-
-
-def _in_turns(bench: Bench, runs: Mapping[Config, Callable[[], object]]) -> dict[Config, float]:
-    """So that a clock that sinks as the GPU warms up favours none."""
-    rounds = [{config: bench.timer.microseconds(run, _RUNS) for config, run in runs.items()} for _ in range(_ROUNDS)]
-    return {config: statistics.median(times[config] for times in rounds) for config in runs}
 
 
 class _Arrivals:

@@ -18,6 +18,7 @@ import platformdirs
 from dnnc.errors import Error
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config, ranked_configs
+from dnnc.lowering.target import Target
 from dnnc.tuning.winners import Winner, read_winners
 
 FORMAT_VERSION = 1
@@ -37,7 +38,7 @@ def store_path() -> Path:
 
 def find(region: Region) -> Config | None:
     """The first winner that is still legal: from the file that `DNNC_TUNINGS` names, or else from the store."""
-    return first_legal(region, _candidates(_key(region)))
+    return first_legal(region, _candidates(key_of(region.fingerprint, region.target)))
 
 
 def first_legal(region: Region, winners: Iterable[Winner]) -> Config | None:
@@ -46,7 +47,7 @@ def first_legal(region: Region, winners: Iterable[Winner]) -> Config | None:
 
 
 def save(region: Region, config: Config, microseconds: float) -> None:
-    computation, gpu = _key(region)
+    computation, gpu = key_of(region.fingerprint, region.target)
     add([Winner(gpu, region.name.encode(errors="replace").decode(), settings_of(config), microseconds, computation)])
 
 
@@ -94,8 +95,8 @@ def _select(clause: str, values: Sequence[str] = ()) -> list[Winner]:
         return [Winner(gpu, name, json.loads(config), *rest) for gpu, name, config, *rest in rows]
 
 
-def _key(region: Region) -> tuple[str, str]:
-    return hashlib.sha256(region.fingerprint.encode()).hexdigest(), region.target.name
+def key_of(computation: str, target: Target) -> tuple[str, str]:
+    return hashlib.sha256(computation.encode()).hexdigest(), target.name
 
 
 def _all_settings(config: Config) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from functools import cache
 from pathlib import Path
 
@@ -22,12 +21,8 @@ _MOST_ROWS = 4096
 
 
 def find(region: Region) -> Config | None:
-    winner = _winners().get(key_of(text, region)) if (text := outline(region)) else None
+    winner = _winners().get(store.key_of(text, region.target)) if (text := outline(region)) else None
     return store.first_legal(region, [winner] if winner else [])
-
-
-def key_of(outline: str, region: Region) -> tuple[str, str]:
-    return hashlib.sha256(outline.encode()).hexdigest(), region.target.name
 
 
 def outline(region: Region) -> str | None:
