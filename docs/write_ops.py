@@ -15,7 +15,7 @@ Written by `make docs` from the primitives' docstrings. Where one is silent, one
 
 def parameter_text(parameter):
     if parameter.default is parameter.empty:
-        return parameter.name
+        return parameter.name + "..." * (parameter.kind is parameter.VAR_POSITIONAL)
     if parameter.default is None:
         return f"{parameter.name}?"
     return f"{parameter.name} = {print_item(parameter.default)}"

@@ -48,6 +48,8 @@ class Op(Recorded):
     def _restate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """By name, as the program's parameters are. With a stated device, the first operand may be anywhere."""
         arguments = _by_name(self._primitive, args, {name: kwargs[name] for name in kwargs.keys() - _RESULT_OPTIONS})
+        if self._primitive.variadic:
+            return args, kwargs
         named = dict(zip(arguments, args, strict=False)) | dict(kwargs)
         first = next((name for name, x in arguments.items() if isinstance(x, torch.Tensor | Typed)), None)
         if first and kwargs.get("device") is not None:
@@ -84,6 +86,8 @@ def _by_name(primitive: Primitive, args: Sequence[Any], kwargs: Mapping[str, Any
     names = list(primitive.signature.parameters)
     for name in kwargs.keys() - names:
         raise unknown(f"argument of {primitive.name}", name, [*names, *_RESULT_OPTIONS])
+    if primitive.variadic and len(args) == 1 and isinstance(args[0], list | tuple):
+        (args,) = args
     try:
         return dict(primitive.signature.bind_partial(*args, **kwargs).arguments)
     except TypeError as error:

@@ -201,6 +201,8 @@ class Recorder:
     def record(self, op: str, arguments: Mapping[str, Any], declared: Type = Type(), count: int = 0) -> list[StandIn]:
         """`count` is the number of results, for an op where that varies."""
         given = [Argument(name, self._argument(name, value)) for name, value in arguments.items() if value is not None]
+        if given and given[0].keyword == PRIMITIVES[op].variadic and isinstance(operands := given[0].value, tuple):
+            given[:1] = (Argument(None, operand) for operand in operands)
         results = tuple(self._fresh(op + "_" * which) for which in range(count or PRIMITIVES[op].results))
         statement = Statement(results, (Call(Word(op), tuple(given)),), declared)
         self._scope.run(statement)

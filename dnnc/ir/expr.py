@@ -200,6 +200,10 @@ def substitute(size: Size, bindings: Bindings) -> Size:
     return total(product(map(replaced, atoms)) * coefficient for atoms, coefficient in size.terms.items())
 
 
+def locate(index: Sequence[Size], bindings: Bindings) -> Shape:
+    return tuple(merge_digits(substitute(i, bindings)) for i in index)
+
+
 def evaluate(size: Size, bindings: Bindings) -> int:
     return int(substitute(size, bindings))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeAlias
 
 from dnnc.ir.dtypes import DType
-from dnnc.ir.expr import Index, Shape, Size, Symbol, merge_digits, open_conditions, product, substitute, symbols, terms
+from dnnc.ir.expr import Index, Shape, Size, Symbol, locate, open_conditions, product, symbols
 
 Number: TypeAlias = int | float
 
@@ -80,6 +80,7 @@ class Node:
 
 
 Operand: TypeAlias = Node | Number
+Rule: TypeAlias = Callable[..., Node | tuple[Node, ...]]
 
 
 def _apply(op: str, *operands: Operand) -> Node:
@@ -126,6 +127,24 @@ class View(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Gather(Node):
+    """The first operand at the positions along `axis` that the second holds, or 0 outside. Other dims broadcast."""
+
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scatter(Node):
+    """Zeros, joined with the first operand's elements at the positions that the second holds, as in `Gather`.
+
+    The order is left open, so `op` is `max`, or `add` of integers.
+    """
+
+    axis: int
+    op: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
     """A monoid over `axes`, which stay with size 1. `Pick` takes the parts of its state."""
 
@@ -137,6 +156,10 @@ class Reduce(Node):
         return tuple(self.operands[0].shape[axis] for axis in self.axes)
 
 
+class Window(Reduce):
+    """One over a short neighbourhood that slides. Each element runs over its own."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(Node):
     """The products of two stacks of matrices, with broadcasting, summed in the node's dtype."""
@@ -145,6 +168,14 @@ class Dot(Node):
     """`full`, or `tf32` where f32 operands may be rounded to that."""
     is_gradient: bool
     """If so, its operands are worth storing first: they are seldom cheap, and no statement promises one kernel."""
+
+
+class Scores(Dot):
+    """One that is large and cheap. A `Blend` computes the tiles that it needs, so nothing stores it."""
+
+
+class Blend(Dot):
+    """One whose left factor is made from `Scores`, as attention's is."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -180,10 +211,10 @@ class Pick(Node):
 class Custom(Node):
     """The first operand, with a stated gradient for the second: `rule(cotangent, result, source, *others)`.
 
-    With no rule it has no gradient.
+    A rule may give a tuple, for as many of the operands after the first. With no rule there is no gradient.
     """
 
-    rule: Callable[..., Node] | None
+    rule: Rule | None
 
 
 @dataclass(frozen=True)
@@ -264,8 +295,7 @@ def axes_of(shape: Shape) -> tuple[Index, ...]:
 
 def at(expressions: Iterable[Size], node: Node, index: Shape) -> Shape:
     """Expressions over a node's own axes, at one index of that node."""
-    bindings = dict(zip(axes_of(node.shape), index, strict=True))
-    return tuple(merge_digits(substitute(expression, bindings)) for expression in expressions)
+    return locate(tuple(expressions), dict(zip(axes_of(node.shape), index, strict=True)))
 
 
 def guards_at(view: View, index: Shape) -> tuple[Size, ...]:
@@ -273,7 +303,7 @@ def guards_at(view: View, index: Shape) -> tuple[Size, ...]:
 
 
 def operand_index(node: Node, operand: Node, index: Shape, reduced: Shape = ()) -> Shape:
-    """Where a map, a view or a reduction reads `operand` for its own element at `index`."""
+    """Where a node reads `operand` for its own element at `index`, and at `reduced` along a reduction's axes."""
     if isinstance(node, View):
         return at(node.index, node, index)
     if isinstance(node, Reduce):
@@ -281,13 +311,3 @@ def operand_index(node: Node, operand: Node, index: Shape, reduced: Shape = ()) 
         return tuple(along.get(dim, i) for dim, i in enumerate(index))
     aligned = index[len(index) - operand.rank :]
     return tuple(0 if extent == 1 else i for i, extent in zip(aligned, operand.shape, strict=True))
-
-
-def is_window(node: Node) -> bool:
-    """Whether this reduces a short, sliding neighbourhood: its view adds a reduced axis to a kept one."""
-    if not isinstance(node, Reduce) or not isinstance(view := node.operands[0], View):
-        return False
-    reduced = {axes_of(view.shape)[axis] for axis in node.axes}
-    unit_steps = [{atoms[0] for atoms, step in terms(i).items() if len(atoms) == abs(step) == 1} for i in view.index]
-    short = all(isinstance(extent, int) for extent in node.extents)
-    return short and any(used & reduced and used - reduced for used in unit_steps)

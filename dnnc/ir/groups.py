@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from dnnc.ir.expr import Index, Shape, Size, indices, of
-from dnnc.ir.graph import Dot, Node, Reduce, Scan, operand_index, topological
+from dnnc.ir.graph import Blend, Dot, Node, Reduce, Scan, Scatter, operand_index, topological
 
 
 class Element(NamedTuple):
@@ -39,11 +39,17 @@ class Group:
     spaces: dict[Shape, tuple[Index, ...]] = field(default_factory=dict)
     windows: list[Index] = field(default_factory=list)
     """The offsets of sliding reductions, which each element runs over by itself."""
+    lookups: dict[Index, Shape] = field(default_factory=dict)
+    """The positions that are data, each with the index at which it is read."""
     matrix: tuple[tuple[Index, ...], ...] = ()
     """If it has products, which of its axes are their stack, their rows and their columns. It then has no spaces."""
+    copies: tuple[Index, ...] = ()
+    """Short axes that its products do not depend on, so that a tile is written several times."""
     depths: dict[Size, Index] = field(default_factory=dict)
     """The axes that products sum over, by extent."""
     products: list[Element] = field(default_factory=list)
+    scores: dict[Element, Index] = field(default_factory=dict)
+    """The products inside its blends' left factors, with the axes that they sum over."""
     writes: list[Element] = field(default_factory=list)
     reductions: list[Element] = field(default_factory=list)
     reads: list[Element] = field(default_factory=list)
@@ -52,6 +58,15 @@ class Group:
     def scans(self) -> list[Scan]:
         """Those that it runs: none, one, or two side by side."""
         return list({x: None for write in self.writes for x in write.node.operands if isinstance(x, Scan)})
+
+    @property
+    def sweep(self) -> Index | None:
+        """The axis that its products sum over, if they are blends."""
+        return next(iter(self.depths.values())) if self.products and isinstance(self.products[0].node, Blend) else None
+
+    @property
+    def scatters(self) -> bool:
+        return bool(self.writes) and isinstance(self.writes[0].node, Scatter)
 
     def apart(self) -> list[Group]:
         """A group for each of its scans."""
@@ -72,11 +87,11 @@ class Group:
         return next((space for space in self.spaces.values() if indices(*element.at).intersection(space)), ())
 
     def reduced_index(self, node: Reduce) -> Shape:
-        return spread(self.spaces[without_ones(node.extents)], node.extents)
+        return spread((self.sweep,) if self.sweep else self.spaces[without_ones(node.extents)], node.extents)
 
     def factors(self, product: Element) -> tuple[Element, Element]:
         (left, right), (*stack, row, column) = product.node.operands, product.at
-        depth = of(self.depths[left.shape[-1]])
+        depth = of(self.scores.get(product) or self.depths[left.shape[-1]])
         return (
             Element(left, operand_index(product.node, left, (*stack, row, depth))),
             Element(right, operand_index(product.node, right, (*stack, depth, column))),

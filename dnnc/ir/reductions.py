@@ -9,7 +9,7 @@ import torch
 
 from dnnc.ir.dtypes import S32, S64, DType
 from dnnc.ir.expr import Shape, product
-from dnnc.ir.graph import Const, Node, Number, Pick, Reduce
+from dnnc.ir.graph import Const, Map, Node, Number, Pick, Reduce, Window
 from dnnc.ir.maps import cast, exact, magnitude, to_float
 from dnnc.ir.views import reshape
 
@@ -41,30 +41,46 @@ def empty_state(node: Reduce) -> tuple[Number, ...]:
     return tuple(map(identity, (node.monoid.removeprefix("arg"), "min"), state_dtypes(node)))
 
 
-def reduce_state(monoid: str, x: Node, axes: Iterable[int]) -> tuple[Node, ...]:
+def reduce_state(monoid: str, x: Node, axes: Iterable[int], kind: type[Reduce] = Reduce) -> tuple[Node, ...]:
     """Every part of the monoid's state, with the reduced dims kept."""
     axes = tuple(sorted(axes))
-    x = to_float(x) if monoid == "softmax" else cast(x, x.dtype.arithmetic)
+    x = to_float(x) if monoid in ("softmax", "moments") else cast(x, x.dtype.arithmetic)
     shape = tuple(1 if dim in axes else extent for dim, extent in enumerate(x.shape))
-    node = Reduce(x.dtype, shape, (x,), monoid, axes)
+    node = kind(x.dtype, shape, (x,), monoid, axes)
     return tuple(Pick(dtype, shape, (node,), which) for which, dtype in enumerate(state_dtypes(node)))
 
 
-def reduce(monoid: str, x: Node, axes: Iterable[int]) -> Node:
+def reduce(monoid: str, x: Node, axes: Iterable[int], kind: type[Reduce] = Reduce) -> Node:
     """`add`, `mul`, `min` or `max`, with the reduced dims kept. Exact on integers."""
     axes = tuple(axes)
     count = product(x.shape[axis] for axis in axes)
     if count == 0 and not x.dtype.is_float:
         return Const(x.dtype, reduce_state(monoid, x, axes)[0].shape, (), identity(monoid, x.dtype))
     if x.dtype.is_float or monoid in ("min", "max"):
-        return reduce_state(monoid, x, axes)[0]
+        return reduce_state(monoid, x, axes, kind)[0]
     count = count if isinstance(count, int) else _MOST_ELEMENTS
     reach = magnitude(x) * count if monoid == "add" else magnitude(x) ** min(count, 64)
-    return exact(lambda dtype: reduce_state(monoid, cast(x, dtype), axes)[0], reach, x.dtype.arithmetic)
+    return exact(lambda dtype: reduce_state(monoid, cast(x, dtype), axes, kind)[0], reach, x.dtype.arithmetic)
+
+
+def over_windows(monoid: str, neighbours: Node, dims: int) -> Node:
+    """Reduces the last `dims` dims, which are offsets in a sliding window, and drops them."""
+    rank = neighbours.rank - dims
+    return reshape(reduce(monoid, neighbours, range(rank, neighbours.rank), Window), neighbours.shape[:rank])
 
 
 def sum_to(x: Node, shape: Shape) -> Node:
     """The transpose of broadcasting a tensor of `shape` to `x`'s."""
     aligned = (1,) * (x.rank - len(shape)) + shape
     axes = [dim for dim, extent in enumerate(aligned) if extent != x.shape[dim]]
-    return reshape(reduce("add", x, axes) if axes else x, shape)
+    return reshape(_sum_of_factors(x, axes) if axes else x, shape)
+
+
+def _sum_of_factors(x: Node, axes: list[int]) -> Node:
+    """Factors that are the same for all the terms come after the sum. Sums that differ only by them are then one."""
+    if isinstance(x, Map) and x.op == "mul" and x.dtype.is_float:
+        for terms, factor in (x.operands, x.operands[::-1]):
+            sizes = (1,) * (x.rank - factor.rank) + factor.shape
+            if terms.shape == x.shape and all(sizes[axis] == 1 for axis in axes):
+                return _sum_of_factors(terms, axes) * factor
+    return reduce("add", x, axes)

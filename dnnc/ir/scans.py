@@ -13,6 +13,7 @@ from dnnc.ir.graph import (
     Const,
     Custom,
     Dot,
+    Gather,
     Graph,
     Input,
     Iota,
@@ -27,7 +28,7 @@ from dnnc.ir.graph import (
     topological,
     without_views,
 )  # fmt: skip
-from dnnc.ir.maps import cast, where
+from dnnc.ir.maps import cast, is_widening, where
 from dnnc.ir.stacking import Stacker
 from dnnc.ir.views import positions, reshape, strided
 
@@ -106,6 +107,8 @@ def assemble(
     roots = rewrite(roots, lambda node: node, given)
 
     used = set(topological(roots))
+    if any(isinstance(node, Gather) for node in used):
+        raise Error("a cell may gather only from its inputs and weights, and by them")
     stepped = {x: sequence for x, sequence in sequences.items() if x in used}
     inputs = [*stepped, *(given[node] for node in hoisted), *states, *(given[weight] for weight in weights)]
     residuals = list(dict.fromkeys([*saved_states, *_costly(roots)])) if saved_states else []
@@ -124,10 +127,6 @@ def product_dtype(nodes: Iterable[Node]) -> DType | None:
     """The 16-bit type of all of a cell's products, if so. Saved values and transcendentals may have that precision."""
     dtypes = {node.operands[0].dtype for node in nodes if isinstance(node, Dot)}
     return dtypes.pop() if len(dtypes) == 1 and dtypes <= {F16, BF16} else None
-
-
-def is_widening(node: Node) -> bool:
-    return isinstance(node, Map) and node.op == "cast" and node.dtype.holds(node.operands[0].dtype)
 
 
 def results_of(scan: Scan) -> list[Node]:
@@ -175,7 +174,7 @@ def _with_epilogues(roots: Sequence[Node], is_allowed: Callable[[Node], bool]) -
         for operand in dict.fromkeys(node.operands):
             readers[operand].append(node)
     ends = []
-    for start in (node for node in nodes if isinstance(node, Dot | Pick) and is_allowed(node)):
+    for start in (node for node in nodes if isinstance(node, Dot | Pick | Gather) and is_allowed(node)):
         end: Node = start
         last = end
         while len(readers[last]) == 1 and last not in roots:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import types
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -50,6 +50,17 @@ class Primitive:
     def results(self) -> int:
         return len(typing.get_args(self.signature.return_annotation)) or 1
 
+    @cached_property
+    def variadic(self) -> str | None:
+        """The parameter that takes all the operands, if there is one."""
+        return next((name for name, p in self.signature.parameters.items() if p.kind is p.VAR_POSITIONAL), None)
+
+    def expand(self, arguments: Mapping[str, Any]) -> tuple[Node, ...]:
+        """The results, from what `bind` gave."""
+        named = {name: value for name, value in arguments.items() if name != self.variadic}
+        returned = self.define(*arguments.get(self.variadic or "", ()), **named)
+        return returned if isinstance(returned, tuple) else (returned,)
+
     def bind(self, arguments: Sequence[Argument], resolve: Resolve) -> dict[str, Any]:
         """The Python arguments by name. `resolve` gives what a value, a function or a dim's name stands for."""
         parameters = self.signature.parameters
@@ -57,11 +68,15 @@ class Primitive:
         bound: dict[str, Any] = {}
         for argument in arguments:
             with located(argument.location):
-                name = argument.keyword or next(unfilled, None)
+                name = argument.keyword or self.variadic or next(unfilled, None)
                 if name is None:
                     raise Error(f"too many arguments: {self.name} takes {', '.join(parameters)}")
                 if name not in parameters:
                     raise unknown(f"argument of {self.name}", name, parameters)
+                if name == self.variadic:
+                    more = _convert(argument.value, Sequence[Node], f"{self.name}'s {name}", resolve)
+                    bound[name] = bound.get(name, ()) + more
+                    continue
                 if name in bound:
                     raise Error(f"{self.name} is given {name!r} twice")
                 bound[name] = _convert(argument.value, parameters[name].annotation, f"{self.name}'s {name}", resolve)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from dnnc.errors import Error
 from dnnc.ir.expr import Size
-from dnnc.ir.graph import Dot, Map, Node, Pick, Reduce, View, at, topological
+from dnnc.ir.graph import Dot, Gather, Map, Node, Pick, Reduce, View, at, topological
 from dnnc.ir.products import dot
 from dnnc.ir.reductions import reduce
 from dnnc.ir.views import expand, own_index, permute, reshape
@@ -49,6 +49,9 @@ class Stacker:
                 return reshape(dot(rows, b, node.precision, node.is_gradient), shape)
             case Map() | Dot():
                 return replace(node, shape=shape, operands=self._aligned(node.operands, node.rank))
+            case Gather():
+                both = (x if x.rank > node.rank else reshape(x, (1, *x.shape)) for x in operands)
+                return replace(node, shape=shape, operands=tuple(both), axis=node.axis + 1)
             case View():
                 step, *index = own_index(shape)
                 moved, guards = (at(part, node, tuple(index)) for part in (node.index, node.guards))

@@ -37,13 +37,11 @@ def view(
     source = tuple(0 if extent == 1 else i for i, extent in zip(source, x.shape, strict=True))
     if not conditions:
         return x if (shape, source) == (x.shape, own_index(x.shape)) else View(x.dtype, shape, (x,), source)
-    wide, _ = unify((x, fill), only_picks=True)
-    fill = float(fill) if wide.is_float else int(fill)
+    dtype = x.dtype if fill == 0 else unify((x, fill), only_picks=True)[0]
+    fill = float(fill) if dtype.is_float else int(fill)
     if -1 in conditions:
-        filled: Node = Const(wide, shape, (), fill)
-    else:
-        filled = View(wide, shape, (cast(x, wide),), source, conditions, fill)
-    return cast(filled, x.dtype) if fill == 0 else filled
+        return Const(dtype, shape, (), fill)
+    return View(dtype, shape, (cast(x, dtype),), source, conditions, fill)
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -204,8 +204,8 @@ class Builder:
     def meet(self, counter: Address | None, arrivals: Size) -> None:
         self._scopes[-1].append(ir.Meet(counter, self.index(arrivals if counter else 0, "arrivals")))
 
-    def store(self, address: Address, value: Operand) -> None:
-        self._scopes[-1].append(ir.Store((value,), address, self.eviction))
+    def store(self, address: Address, value: Operand, joining: str = "") -> None:
+        self._scopes[-1].append(ir.Store((value,), address, self.eviction, joining=joining))
 
     def publish(self, address: Address, values: Sequence[Operand]) -> None:
         self._scopes[-1].append(ir.Store(tuple(values), address, publishes=True))
@@ -226,15 +226,19 @@ class Builder:
         carried: Sequence[Value] = (),
         stages: int = 0,
         is_rolled: bool = False,
+        most: Size | None = None,
     ) -> Iterator[tuple[Size, ir.Loop]]:
-        """Gives the counter, and the loop, whose `following` the body sets. `carried` gives names, dtypes and axes."""
+        """Gives the counter, and the loop, whose `following` the body sets. `carried` gives names, dtypes and axes.
+
+        A count that differs from block to block needs its `most`.
+        """
         depth = len(self._scopes)
         inside = tuple(replace(value, depth=depth) for value in carried)
         passes = self.index(count, "steps")
         passes = self.apply("opaque", passes, name="steps") if is_rolled else passes
         loop = ir.Loop(Value("step", S32, (), depth), passes, inside, tuple(initial), stages)
         with self._inside(loop.body):
-            yield self.bind(loop.counter, count), loop
+            yield self.bind(loop.counter, count if most is None else most), loop
         self._scopes[-1].append(loop)
 
     def results(self, loop: ir.Loop) -> tuple[Operand, ...]:

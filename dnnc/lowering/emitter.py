@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Container, Generator, Mapping, Sequence
 from typing import TypeAlias
 
 from dnnc.ir import expr
-from dnnc.ir.expr import Index, Shape, Size
-from dnnc.ir.graph import Const, Iota, Map, Node, Pick, Reduce, View, at, guards_at, operand_index
+from dnnc.ir.dtypes import BOOL, S32
+from dnnc.ir.expr import Index, Shape, Size, locate
+from dnnc.ir.graph import Const, Gather, Iota, Map, Node, Pick, Reduce, Scatter, View, at, guards_at, operand_index
 from dnnc.ir.groups import Element
+from dnnc.ir.views import replaced
 from dnnc.lowering import monoids
 from dnnc.lowering.builder import Builder
-from dnnc.lowering.kernel import Literal, Operand, joint_axes
+from dnnc.lowering.kernel import Literal, Operand, Value, joint_axes
 from dnnc.lowering.monoids import Partial, State
-from dnnc.lowering.scalars import convert, scalar_op
+from dnnc.lowering.scalars import convert, is_zero, masked, scalar_op
 from dnnc.lowering.target import Buffer
 
 Point: TypeAlias = Mapping[Index, Size]
@@ -23,7 +25,7 @@ Point: TypeAlias = Mapping[Index, Size]
 Steps: TypeAlias = Generator[Element, State, State]
 """A computation that yields for each operand. Chains of any length then need no Python recursion."""
 
-MOST_UNROLLED_WINDOW = 32
+MOST_UNROLLED_WINDOW = 64
 
 
 class Emitter:
@@ -33,6 +35,8 @@ class Emitter:
         """The nodes to load rather than compute."""
         self.reduced: dict[Element, State] = {}
         """The schedule's results for the group's reductions, at the current rows."""
+        self.holding: Container[Size] = ()
+        """Guards that the schedule knows to hold in the current loop."""
         self._known: dict[tuple[Element, int], State] = {}
 
     def value(self, element: Element, point: Point) -> Operand:
@@ -67,7 +71,14 @@ class Emitter:
         """Computes all the values before it stores one, so that a result may replace an input."""
         values = [self.value(element, point) for element, _, point in writes]
         for value, (element, buffer, point) in zip(values, writes, strict=True):
-            self.builder.store(self.builder.address(buffer, locate(element.at, point), conditions), value)
+            index, joining = locate(element.at, point), ""
+            if isinstance(node := element.node, Scatter):
+                positions = node.operands[1]
+                found = self.value(Element(positions, operand_index(node, positions, element.at)), point)
+                place, mask = self._looked_up(found, node.shape[node.axis])
+                index, joining = replaced(operand_index(node, node, index), node.axis, place), node.op
+                value = self.builder.select(mask, value, 0)
+            self.builder.store(self.builder.address(buffer, index, conditions), value, joining)
 
     def _steps(self, element: Element, here: Shape) -> Steps:
         """`element` is in the group's axes, which is how reductions are looked up; `here` is it in the kernel's."""
@@ -88,12 +99,37 @@ class Emitter:
                     operands += yield Element(operand, operand_index(node, operand, index))
                 return (self._scalar(node, operands),)
             case View():
-                guards = guards_at(node, here)
+                guards = tuple(guard for guard in guards_at(node, here) if guard not in self.holding)
                 if -1 in guards:
                     return (convert(builder, Literal.of(node.fill, node.dtype.arithmetic), node.dtype),)
                 (value,) = yield Element(node.operands[0], operand_index(node, node.operands[0], index))
-                return (builder.select(builder.mask(guards), value, node.fill, "padded"),)
+                if not guards or (node.fill == 0 and builder.load_as_zero(value, guards)):
+                    return (value,)
+                return (masked(builder, builder.mask(guards), value, node.fill, "padded"),)
+            case Gather(operands=(source, positions)):
+                (found,) = yield Element(positions, operand_index(node, positions, index))
+                place, is_inside = self._looked_up(found, source.shape[node.axis])
+                (value,) = yield Element(source, replaced(operand_index(node, source, index), node.axis, place))
+                return (masked(builder, is_inside, value, 0, node.name or "gathered"),)
+            case Scatter():
+                return (yield Element(node.operands[0], index))
         return (yield from self._contraction(element, here))
+
+    def _looked_up(self, found: Operand, extent: Size) -> tuple[Size, Operand]:
+        """A variable for a position that is data, and whether that is in range. If it is not, the variable is 0."""
+        builder = self.builder
+        found = convert(builder, found, found.dtype.arithmetic)
+        ends = ("ge", Literal.of(0, found.dtype)), ("lt", builder.index(extent))
+        is_inside = builder.apply(
+            "and", *(builder.apply(op, found, end, dtype=BOOL) for op, end in ends), name="inside"
+        )
+        place = builder.apply("as_index", builder.select(is_inside, found, 0), dtype=S32, name="place")
+        assert isinstance(place, Value)
+        return builder.bind(place, extent), is_inside
+
+    def _computes(self, node: Node) -> bool:
+        """Whether its operands are at hand wherever it is."""
+        return node not in self.buffers
 
     def _scalar(self, node: Map, operands: State) -> Operand:
         return scalar_op(self.builder, node.op, operands, node.dtype, node.name)
@@ -105,11 +141,24 @@ class Emitter:
         extents = [int(extent) for extent in node.extents]
         looped = next(n for n in range(len(extents) + 1) if int(expr.product(extents[n:])) <= MOST_UNROLLED_WINDOW)
 
+        (source,) = node.operands
+        is_weighted = node.monoid == "add" and isinstance(source, Map) and source.op == "mul" and node.dtype.is_float
+
         def fold(outer: Shape, partials: list[Partial]) -> Steps:
             for inner in itertools.product(*map(range, extents[looped:])):
-                (x,) = yield Element(node.operands[0], operand_index(node, node.operands[0], index, outer + inner))
-                partials.append(Partial(monoids.lift(builder, node, x, expr.flatten(outer + inner, extents))))
-            return monoids.combine(builder, node, partials)
+                term = Element(source, operand_index(node, source, index, outer + inner))
+                if is_weighted and self._computes(source):
+                    factors: State = ()
+                    for operand in source.operands:
+                        factors += yield Element(operand, operand_index(source, operand, term.at))
+                    if not is_zero(factors[0]):
+                        total = partials.pop().state if partials else ()
+                        partials.append(
+                            Partial((builder.apply("fma" if total else "mul", *factors, *total, name="total"),))
+                        )
+                elif not (is_zero(x := (yield term)[0]) and node.monoid == "add"):
+                    partials.append(Partial(monoids.lift(builder, node, x, expr.flatten(outer + inner, extents))))
+            return monoids.combine(builder, node, partials) if partials else monoids.empty_state(node)
 
         if not looped:
             return (yield from fold((), []))
@@ -118,7 +167,3 @@ class Emitter:
         with builder.loop(expr.product(extents[:looped]), monoids.empty_state(node), carried) as (step, loop):
             loop.following = yield from fold(expr.unflatten(step, extents[:looped]), [Partial(loop.carried)])
         return builder.results(loop)
-
-
-def locate(index: Shape, point: Point) -> Shape:
-    return tuple(expr.merge_digits(expr.substitute(i, point)) for i in index)

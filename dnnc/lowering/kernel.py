@@ -115,6 +115,8 @@ class Store:
     address: Address
     eviction: str = ""
     publishes: bool = False
+    joining: str = ""
+    """The atomic op that joins the value with what is there, if any."""
 
 
 @dataclass(frozen=True)

@@ -262,6 +262,8 @@ class _Printer:
             return f"tl.where({', '.join(loose)})"
         if op.op == "signed_remainder":
             return f"{loose[0]} - floor_divide({', '.join(loose)}) * {loose[1]}"
+        if op.op == "as_index":
+            return f"tl.cast({typed[0]}, tl.int{64 if self.kernel.wide else 32})"
         if op.op == "cast":
             return self.cast(typed[0], operands[0].dtype, op.result.dtype)
         if op.op in ("round_to_byte", "round_to_integer"):
@@ -308,11 +310,13 @@ class _Printer:
         return f"{', '.join(map(self.text, op.results))} = {f'unstack({text})' if len(op.results) > 1 else text}"
 
     def store(self, op: ir.Store) -> str:
-        pointer, options = self.access(op.address, len(op.values), op.eviction)
+        pointer, options = self.access(op.address, len(op.values), "" if op.joining else op.eviction)
         axes = joint_axes(op.address.operands)
         value = self.typed(op.values[0], axes)
         if len(op.values) > 1:
             value = f"stack(({', '.join(self.filled(part, axes) for part in op.values)}))"
+        if op.joining:
+            return f'tl.atomic_{op.joining}({pointer}, {self.filled(op.values[0], axes)}{options}, sem="relaxed")'
         return f"{'publish' if op.publishes else 'tl.store'}({pointer}, {value}{options})"
 
 

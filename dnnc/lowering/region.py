@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Index, Size, Symbol
-from dnnc.ir.graph import Map, Node, Pick, Scan
+from dnnc.ir.graph import Map, Node, Pick, Scan, Scatter
 from dnnc.ir.groups import Element, Group
 from dnnc.ir.printer import label_nodes, print_nodes
 from dnnc.lowering.builder import Builder
@@ -53,19 +53,28 @@ def allocate(
         for element in group.reads + group.writes:
             if (node := element.node) not in buffers:
                 name, order = (names or {}).get(node) or node.name, _natural_order(element, group, buffers, buckets)
+                buffer = Buffer.dense(name or "temporary", node.dtype, node.shape, order)
                 # Threads that plan at once must end up with the same one.
-                buffers.setdefault(node, Buffer.dense(name or "temporary", node.dtype, node.shape, order))
+                buffers.setdefault(node, replace(buffer, zeroed=isinstance(node, Scatter)))
 
 
 def _natural_order(write: Element, group: Group, buffers: Mapping[Node, Buffer], buckets: Buckets) -> tuple[int, ...]:
-    """The order of the largest source that has all of the result's axes; else row-major."""
-    order = list(range(write.node.rank))
-    dims = {axis: dim for dim, i in enumerate(write.at) for axis in expr.indices(i)}
+    """The order of the largest source that has all of the result's axes; else row-major.
+
+    A product's columns take the place of its depth, so that a convolution's result lies as its input does.
+    """
+    order, dims = list(range(write.node.rank)), {dim: expr.indices(i) for dim, i in enumerate(write.at) if i}
     sources = [(buffers[read.node], buffers[read.node].offset(read.at)) for read in group.reads if dims]
-    if sources := [(buffer, offset) for buffer, offset in sources if expr.indices(offset) >= dims.keys()]:
-        _, offset = max(sources, key=lambda source: buckets.most(source[0].span))
-        for place, axis in zip(sorted(dims.values()), memory_order(offset, list(dims), buckets), strict=True):
-            order[place] = dims[axis]
+    axes = [axis for own in dims.values() for axis in sorted(own, key=str) if axis not in group.copies]
+    if whole := [(buffer, offset) for buffer, offset in sources if expr.indices(offset).issuperset(axes)]:
+        _, offset = max(whole, key=lambda source: buckets.most(source[0].span))
+        lying = (dim for axis in reversed(memory_order(offset, axes, buckets)) for dim in dims if axis in dims[dim])
+        for place, dim in zip(reversed(dims), dict.fromkeys([*lying, *dims]), strict=True):
+            order[place] = dim
+    elif group.matrix and write.node.rank > 2 and expr.indices(write.at[1]).intersection(group.matrix[2]):
+        rows = (offset for _, offset in sources if expr.indices(offset).issuperset(group.matrix[1]))
+        if any(stride_along(offset, depth, buckets) == 1 for offset in rows for depth in group.depths.values()):
+            order = [0, *order[2:], 1]
     return tuple(order)
 
 
@@ -171,7 +180,10 @@ class Region:
     def _access(self, element: Element, is_write: bool) -> Access:
         buffer = self.buffers[element.node]
         offset = buffer.offset(element.at)
-        visited = self.most(list(expr.indices(offset)))
+        lookups = self.group.lookups
+        visited = self.most(
+            list(expr.indices(*(i for axis in expr.indices(offset) for i in lookups.get(axis, [expr.of(axis)]))))
+        )
         return Access(buffer, offset, min(visited, self.buckets.most(buffer.span)), is_write)
 
     def _band(self, axes: Sequence[Index]) -> Band:

@@ -21,10 +21,24 @@ def scalar_op(builder: Builder, op: str, operands: tuple[Operand, ...], dtype: D
     return builder.apply(spelling, *operands, dtype=dtype, name=name or op)
 
 
+def is_zero(x: Operand) -> bool:
+    return isinstance(x, Literal) and x.text in ("0", "0.0")
+
+
+def masked(builder: Builder, mask: Operand | None, x: Operand, otherwise: float, name: str = "") -> Operand:
+    """A choice among a type's own values needs no rounding."""
+    if mask is None or x.dtype.bits >= 16:
+        return builder.select(mask, x, otherwise, name)
+    wide = builder.select(mask, convert(builder, x, x.dtype.arithmetic), otherwise, name)
+    return builder.apply("cast", wide, dtype=x.dtype, name=name or "masked")
+
+
 def convert(builder: Builder, x: Operand, dtype: DType, name: str = "") -> Operand:
     """Narrow types are only stored, so every conversion goes through one that kernels compute in."""
     if x.dtype is dtype:
         return x
+    if is_zero(x) and dtype.bits >= 16:
+        return Literal.of(0, dtype)
     name = name or f"{getattr(x, 'name', 'constant')}_{dtype}"
     if x.dtype is not x.dtype.arithmetic:
         wide = x.dtype.arithmetic

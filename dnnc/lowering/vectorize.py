@@ -34,7 +34,7 @@ def vectorize(body: list[Op]) -> list[Op]:
 
 
 def _is_joinable(op: Load | Store) -> bool:
-    exchanges = op.waits if isinstance(op, Load) else op.publishes
+    exchanges = op.waits if isinstance(op, Load) else op.publishes or op.joining
     return (
         op.address.buffer.aligned and op.address.offset is not None and bool(op.address.offset.axes) and not exchanges
     )

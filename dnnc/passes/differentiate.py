@@ -15,14 +15,19 @@ from dnnc.ir.graph import (
     Node,
     Output,
     Pick,
+    Scan,
+    Scores,
+    View,
+    Window,
     dependents,
-    is_window,
     topological,
     without_views,
 )
 from dnnc.ir.maps import cast
+from dnnc.ir.views import is_reshape, reshape
 from dnnc.passes.backpropagate import active_nodes, backpropagate, scan_results
 from dnnc.passes.garbage import collecting_later
+from dnnc.passes.gradients import is_rectifier
 
 
 class Derivative:
@@ -41,17 +46,25 @@ class Derivative:
         """The positions of the results that a gradient flows through."""
 
         sources: dict[Node, int] = {node: position for position, node in enumerate(graph.inputs)}
+        products = _results_of_products(self._nodes)
+        holders = {x: x for x in products} | {x: y for y in products if (x := _stated_result(y)) is not None}
         for position, output in enumerate(graph.outputs, len(graph.inputs)):
             if (stated := _stated_result(output.node)) is not None:
                 sources[stated] = position
+            if output.node in holders:
+                sources[output.node] = position
         statistics = {node for node in self._nodes if _is_statistic(node)}.union(*self._results.values())
         # A scan reads its hoisted products from memory, so they are there to be saved, with their epilogues.
         hoisted = {x for scan in self._results for x in map(without_views, scan.operands) if isinstance(x, Map)}
         statistics |= hoisted & dependents(self._nodes, (node for node in self._nodes if isinstance(node, Dot)))
         _, gradients = self._pull_back(self.differentiable)
-        needed = topological(gradients, statistics | sources.keys())
-        extra = [node for node in needed if node in statistics]
-        sources |= {node: position for position, node in enumerate(extra, len(graph.inputs) + len(graph.outputs))}
+        holders = {node: node for node in statistics} | holders
+        needed = topological(gradients, holders.keys() | sources.keys())
+        held = {node: holders[node] for node in needed if node in holders and node not in sources}
+        extra = {
+            node: at for at, node in enumerate(dict.fromkeys(held.values()), len(graph.inputs) + len(graph.outputs))
+        }
+        sources |= {node: extra[holder] for node, holder in held.items()}
 
         self.forward = replace(graph, outputs=graph.outputs + tuple(Output("statistic", node) for node in extra))
         """The graph, with the saved values as further results."""
@@ -65,7 +78,9 @@ class Derivative:
         cotangents, gradients = self._pull_back(seeded)
         forward = [Output(x.name, x, x.order, x.engine) for x in self._graph.inputs] + list(self.forward.outputs)
         saved = [_input_like(forward[position], forward[position].name) for position in self.saved]
-        given: Mapping[Node, Node] = {node: cast(x, node.dtype) for node, x in zip(self._sources, saved, strict=True)}
+        given: Mapping[Node, Node] = {
+            node: reshape(cast(x, node.dtype), node.shape) for node, x in zip(self._sources, saved, strict=True)
+        }
         outputs = (
             Output(f"d_{x.name}", gradient, order, x.engine)
             for x, gradient, order in zip(self._wanted, gradients, orders, strict=True)
@@ -86,11 +101,32 @@ def _input_like(output: Output, name: str) -> Input:
 
 
 def _is_statistic(node: Node) -> bool:
-    return isinstance(node, Dot) or (isinstance(node, Pick) and not is_window(node.operands[0]))
+    """A window is computed again, but for the place of its maximum, which takes a byte."""
+    match node:
+        case Pick(operands=(source,)):
+            return not isinstance(source, Window)
+        case Map(op="cast", operands=(Pick(operands=(Window(),)) as place,)):
+            return place.which == 1
+    return isinstance(node, Dot) and not isinstance(node, Scores)
+
+
+def _results_of_products(nodes: Sequence[Node]) -> list[Node]:
+    """Those of the statements that have a product. They are smaller than the product, or are stored anyway."""
+    unnamed: set[Node] = set()
+    results = []
+    for node in nodes:
+        if (isinstance(node, Dot) and not isinstance(node, Scores)) or not unnamed.isdisjoint(node.operands):
+            if node.name:
+                results.append(node)
+            elif not isinstance(node, Scan):
+                unnamed.add(node)
+    return [node for node in results if node.dtype.is_float and node.dtype.bits >= 16]
 
 
 def _stated_result(output: Node) -> Node | None:
-    """The node with a stated gradient that this output holds, to 16 bits at least."""
+    """The node whose gradient reads its result, if this output holds one to 16 bits at least."""
     if isinstance(output, Map) and output.op == "cast" and output.dtype.is_float and output.dtype.bits == 16:
         output = output.operands[0]
-    return output if isinstance(output, Custom) and output.rule else None
+    while isinstance(output, View) and is_reshape(output):
+        output = output.operands[0]
+    return output if (isinstance(output, Custom) and output.rule) or is_rectifier(output) else None

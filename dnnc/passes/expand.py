@@ -34,6 +34,7 @@ from dnnc.passes.garbage import collecting_later
 from dnnc.primitives import PRIMITIVES
 
 MAX_ELEMENTS = 2**40
+_COUNTS = ("index", "seed", "lengths")
 
 
 @collecting_later()
@@ -86,9 +87,8 @@ class Scope:
             with located(call.op.location), self._blaming_cells(call):
                 arguments = primitive.bind(arguments_of(statement, position), resolve)
                 if declared.dtype is F64:
-                    arguments |= {key: cast(x, F64) for key, x in arguments.items() if isinstance(x, Node)}
-                returned = primitive.define(**arguments)
-                first, *others = returned if isinstance(returned, tuple) else (returned,)
+                    arguments |= _in_f64(arguments, primitive.variadic)
+                first, *others = primitive.expand(arguments)
                 _within_limits(first.shape)
             results = [first, *(results[1:] if position else others)]
             if dtype is None and primitive.result_dtype:
@@ -138,6 +138,12 @@ class Scope:
                 raise unknown("dim", name.text, self.dims)
             return self.dims[name.text]
         return piped[0] if name is PIPED else self.values[name.text]
+
+
+def _in_f64(arguments: Mapping[str, Any], variadic: str | None) -> dict[str, Any]:
+    """The operands that are computed with."""
+    single = {key: cast(x, F64) for key, x in arguments.items() if isinstance(x, Node) and key not in _COUNTS}
+    return single | ({variadic: [cast(x, F64) for x in arguments[variadic]]} if variadic else {})
 
 
 def _expand_cell(cell: Function, operands: Sequence[Node]) -> Graph:

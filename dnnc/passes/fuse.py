@@ -6,14 +6,15 @@ computed inside its readers unless it is a result, or that would repeat too much
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from dnnc.ir.expr import Index, Shape, has_digits, indices, is_nonnegative, nesting, of, only_atom, product
+from dnnc.ir.expr import Index, Shape, Size, has_digits, indices, locate, nesting, of, only_atom
 from dnnc.ir.graph import (
+    Blend,
     Dot,
+    Gather,
     Graph,
     Input,
     Map,
@@ -21,23 +22,37 @@ from dnnc.ir.graph import (
     Pick,
     Reduce,
     Scan,
+    Scatter,
     View,
-    is_window,
+    Window,
     operand_index,
     topological,
     without_views,
 )
 from dnnc.ir.groups import Element, Group, spread, without_ones
+from dnnc.ir.maps import is_widening
 from dnnc.ir.printer import print_op, print_shaped
-from dnnc.ir.scans import is_widening
+from dnnc.ir.views import replaced
+from dnnc.passes.ancestry import CHEAP_OPS, trace_ancestry
 from dnnc.passes.order import around_scans, pair_scans
+from dnnc.passes.uses import (
+    MOST_REPEATS,
+    Use,
+    agree_on_a_matrix,
+    are_once_a_row,
+    can_multiply,
+    factored,
+    is_a_tile_of_scores,
+    is_one_to_one,
+    keep_only,
+    matrix_axes,
+    visits_once,
+    window_repeats,
+)
 from dnnc.verbose import log
 
-_CHEAP_OPS = 32
-_MOST_REPEATS = 4
 _MOST_WINDOW_REPEATS = 11
 _MOST_WRITES = 8
-_MOST_PRODUCTS = 4
 _MOST_NESTING = 3
 
 
@@ -52,248 +67,271 @@ def fuse(graph: Graph) -> tuple[Graph, Sequence[Group]]:
     return graph, around_scans(pair_scans(_Fuser(graph).run()))
 
 
-class _Use(NamedTuple):
-    group: Group
-    at: Shape
-
-
-@dataclass(frozen=True)
-class _Ancestry:
-    """What lies between a node and the inputs."""
-
-    ops: int = 0
-    inputs: int = 0
-    """A bit for each input. A scan counts as one, so that no group keeps several scans' results alive."""
-    reductions: frozenset[tuple[Shape, tuple[int, ...]]] = frozenset()
-    """The shapes and axes of the nearest reductions."""
-    has_window: bool = False
-    has_product: bool = False
-    follows_product: bool = False
-    """Whether it alone reads a product, through maps and views, so that it can be that product's epilogue."""
-
-
 class _Fuser:
     def __init__(self, graph: Graph) -> None:
         self.name, self.nodes = graph.name, graph.nodes()
         self.stored = {output.node for output in graph.outputs if not output.node.is_empty}
-        self.uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
+        self.ancestry = trace_ancestry(graph.inputs, self.nodes, self.stored)
+        self.uses: dict[Node, dict[Use, None]] = defaultdict(dict)
+        self.wanted: dict[Group, set[Node]] = defaultdict(set)
         self.read_whole: set[Node] = set()
-        self.groups: list[Group] = []
-        self.sinks: list[Group] = []
+        self.groups: dict[Group, int] = {}
+        """Each with a number that is larger the earlier it runs."""
+        self.turn = 0
+        self.sinks: dict[Group, None] = {}
         self.picks: dict[Node, list[Node]] = defaultdict(list)
-        self.ancestry = {node: _Ancestry(inputs=1 << bit) for bit, node in enumerate[Node](graph.inputs)}
-        self.readers = Counter(operand for node in self.nodes for operand in set(node.operands))
         for node in self.nodes:
             if isinstance(node, Pick):
                 self.picks[node.operands[0]].append(node)
-            if node not in self.ancestry:
-                self.ancestry[node] = self._trace_ancestry(node)
 
     def run(self) -> list[Group]:
         for node in reversed(self.nodes):
-            results = self.picks.get(node, [node])
-            uses = list({use: None for result in results for use in self.uses[result]})
-            is_stored = not self.stored.isdisjoint(results)
-            if isinstance(node, Pick) or not (uses or is_stored):
-                continue
-            if isinstance(node, Input | Scan):
-                self._load(results)
-                if isinstance(node, Scan):
-                    self._start_recurrence(node, results)
-            elif not (refusal := self._refusal(node, results, uses, is_stored)):
-                for use in uses:
-                    use.group.writes += [Element(result, use.at) for result in results if result in self.stored]
-                    self._compute(node, use)
-            else:
-                if uses:
-                    log("unfused", f"{_title(node, results)} in @{self.name}: {refusal}")
-                self._load(results)
-                use = self._home(node, is_sink=not uses)
-                use.group.writes += [Element(r, use.at) for r in results if r in self.stored or self.uses[r]]
-                self._compute(node, use)
-        return self.groups[::-1]
+            if not isinstance(node, Pick):
+                self._place(node, self.picks.get(node, [node]))
+        return sorted(self.groups, key=self.groups.__getitem__, reverse=True)
 
-    def _trace_ancestry(self, node: Node) -> _Ancestry:
-        parents = [self.ancestry[operand] for operand in node.operands]
-        inputs = 0
-        for parent in parents:
-            inputs |= parent.inputs
-        if isinstance(node, Scan):
-            return _Ancestry(inputs=1 << len(self.ancestry))
-        if isinstance(node, Dot):
-            return _Ancestry(0, inputs, has_product=True, follows_product=True)
-        if isinstance(node, Reduce) and not is_window(node):
-            return _Ancestry(0, inputs, frozenset([(node.operands[0].shape, node.axes)]))
-        private = (x for x in node.operands if self.readers[x] == 1 and x not in self.stored)
-        return _Ancestry(
-            min(sum(parent.ops for parent in parents) + isinstance(node, Map), _CHEAP_OPS + 1),
-            inputs,
-            frozenset().union(*(parent.reductions for parent in parents)),
-            isinstance(node, Reduce) or any(parent.has_window for parent in parents),
-            any(parent.has_product for parent in parents),
-            any(self.ancestry[operand].follows_product for operand in private),
-        )
+    def _place(self, node: Node, results: list[Node]) -> None:
+        if self.ancestry[node].is_made_of_scores:
+            self._compute_in_blends(node)
+        if not self._uses(results) and self.stored.isdisjoint(results):
+            return
+        if isinstance(node, Input | Scan):
+            self._load(results)
+            if isinstance(node, Scan):
+                self._start_recurrence(node, results)
+            return
+        if (isinstance(node, Dot) or _is_over_rows(node)) and self.read_whole.isdisjoint(results):
+            self._factor_axes(node, results)
+        if isinstance(node, Reduce) and _is_over_rows(node) and (host := self._host(node, results)):
+            written = [
+                r for r in results if r in self.stored or any(use.group is not host[0].group for use in self.uses[r])
+            ]
+            self._load(results, host[0].group)
+            self._write(node, written, host)
+        elif not (refusal := self._refusal(node, results)):
+            self._write(node, [result for result in results if result in self.stored], self._uses(results))
+        else:
+            if uses := self._uses(results):
+                log("unfused", f"{_title(node, results)} in @{self.name}: {refusal}")
+            self._load(results)
+            self._write(node, [r for r in results if r in self.stored or self.uses[r]], [self._home(node, not uses)])
 
-    def _refusal(self, node: Node, results: list[Node], uses: list[_Use], is_stored: bool) -> str | None:
+    def _uses(self, results: list[Node]) -> list[Use]:
+        return list({use: None for result in results for use in self.uses[result]})
+
+    def _refusal(self, node: Node, results: list[Node]) -> str | None:
         """Why the node is not computed inside its readers, or None if it is."""
-        ancestry = self.ancestry[node]
+        ancestry, uses = self.ancestry[node], self._uses(results)
         in_one_group = len({use.group for use in uses}) == 1
+        if isinstance(node, Scatter):
+            return "it is whole only when its kernel has ended"
         if not self.read_whole.isdisjoint(results):
             return "a recurrence or a product reads it whole"
-        if is_stored and not (len(uses) == 1 and _visits_once(node, uses[0], bool(ancestry.reductions))):
+        if _is_over_rows(node):
+            return "a reduction joins only a kernel that has no product and wants it once a row"
+        is_stored = not self.stored.isdisjoint(results)
+        if is_stored and not (len(uses) == 1 and visits_once(node, uses[0], bool(ancestry.reductions))):
             return "it is a result or a product's costly factor, and its readers do not visit each element once"
-        if isinstance(node, Reduce) and not is_window(node):
-            same_rows = all(indices(*use.at) == indices(*uses[0].at) for use in uses)
-            fits = in_one_group and same_rows and all(_is_once_a_row(node, use) for use in uses)
-            return None if fits else "a reduction joins only one kernel, which has no product and wants it once a row"
-        is_epilogue = in_one_group and all(_can_multiply(node, use) for use in uses)
+        is_epilogue = in_one_group and not uses[0].group.scatters and all(can_multiply(node, use) for use in uses)
         if isinstance(node, Dot):
             if not is_epilogue:
                 return "a product joins only one kernel, which reduces nothing and wants no element twice"
-            fits = len(uses) <= _MOST_REPEATS and _agree_on_a_matrix(uses)
+            fits = agree_on_a_matrix(node, uses)
             return None if fits else "its reader would have too many products, or ones of different rows and columns"
-        if not isinstance(node, Map | Reduce):
+        if not isinstance(node, Map | Gather | Window):
             # Each reshape of a permuted index doubles its size.
             is_tangled = any(nesting(i) > _MOST_NESTING for use in uses for i in use.at)
             return "its index arithmetic would nest too deeply" if isinstance(node, View) and is_tangled else None
         if ancestry.follows_product and node.name and not is_epilogue:
             return "it ends a product's epilogue, which its readers cannot join"
-        if ancestry.has_window and any(_window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):
+        if ancestry.has_window and any(window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):
             return f"its window would be computed more than {_MOST_WINDOW_REPEATS} times inside another"
-        is_cheap = ancestry.ops <= _CHEAP_OPS and not (ancestry.has_window or ancestry.follows_product)
-        fits = is_cheap or (in_one_group and len(uses) <= _MOST_REPEATS)
+        is_cheap = ancestry.ops <= CHEAP_OPS and not (ancestry.has_window or ancestry.follows_product)
+        fits = is_cheap or (in_one_group and len(uses) <= MOST_REPEATS)
         return None if fits else f"it is too costly to compute in {len(uses)} places"
 
-    def _load(self, results: list[Node]) -> None:
+    def _compute_in_blends(self, node: Node) -> None:
+        for use in list(self.uses[node]):
+            if use.group.sweep in indices(*use.at) and (not isinstance(node, Dot) or is_a_tile_of_scores(use)):
+                del self.uses[node][use]
+                self._compute(node, use)
+
+    def _factor_axes(self, node: Node, results: list[Node]) -> None:
+        """A reader may divide an axis, as channels into groups. With two axes in its place, the node may fit."""
+
+        def fits(uses: list[Use]) -> bool:
+            if isinstance(node, Reduce):
+                return are_once_a_row(node, uses) and is_one_to_one(node, uses[0].at)
+            return isinstance(node, Dot) and all(can_multiply(node, x) for x in uses) and agree_on_a_matrix(node, uses)
+
+        for group, uses in _by_group(self._uses(results)).items():
+            if has_digits(*uses[0].at) and not (group.spaces or group.matrix or group.scatters or fits(uses)):
+                bindings, trial = factored(uses, may_overshoot=isinstance(node, Dot))
+                if bindings and fits(trial):
+                    group.axes, group.kept, group.copies = (
+                        trial[0].group.axes,
+                        trial[0].group.kept,
+                        trial[0].group.copies,
+                    )
+                    self._move(group, group, bindings)
+
+    def _host(self, node: Reduce, results: list[Node]) -> list[Use]:
+        """The uses of the group that is to compute a reduction. That stores it for any others."""
+        readers = _by_group(self._uses(results))
+        fitting = [group for group, uses in readers.items() if are_once_a_row(node, uses)]
+        if not fitting or not self.read_whole.isdisjoint(results):
+            return []
+        # One that writes whole rows can keep them in registers.
+        wide = [group for group in fitting if len(group.axes) > len(indices(*readers[group][0].at))]
+        if not wide and len(readers) > 1:
+            return []
+        host = max(wide or fitting, key=self.groups.__getitem__)
+        uses = readers.pop(host)
+        if readers or not self.stored.isdisjoint(results):
+            if uses[1:] or not is_one_to_one(node, uses[0].at):
+                return []
+            riders = [group for group in readers if not host.matrix and self._can_ride(node, readers[group])]
+            is_late = any(self.groups[group] > self.groups[host] for group in readers.keys() - riders)
+            if (is_late and not _reads_only_inputs(host)) or not visits_once(node, uses[0], may_set_rows=True):
+                return []
+            for group in riders:
+                pairs = zip(map(only_atom, readers[group][0].at), uses[0].at, strict=True)
+                self._move(group, host, {axis: i for axis, i in pairs if isinstance(axis, Index)})
+            if is_late:
+                self._run_first(host)
+        return uses
+
+    def _can_ride(self, node: Node, uses: list[Use]) -> bool:
+        """Whether their group has only results with an element for each row, as a norm's mean is."""
+        group, at = uses[0]
+        is_plain = not (group.spaces or group.matrix or group.windows or group.lookups or uses[1:])
+        has_rows = is_one_to_one(node, at) and set(map(only_atom, at)) - {None} == set(group.axes)
+        return is_plain and has_rows and group in self.sinks and _reads_only_inputs(group)
+
+    def _move(self, group: Group, into: Group, bindings: Mapping[Index, Size]) -> None:
+        """Restates all that a group without reductions or products has and wants, over other axes."""
+        reads, writes = ([Element(x, locate(at, bindings)) for x, at in part] for part in (group.reads, group.writes))
+        group.reads, group.writes = [], []
+        into.reads, into.writes = into.reads + reads, into.writes + writes
+        into.lookups |= {found: locate(index, bindings) for found, index in group.lookups.items()}
+        for node in self.wanted[group]:
+            moved = (Use(into, locate(use.at, bindings)) if use.group is group else use for use in self.uses[node])
+            self.uses[node] = dict.fromkeys(moved)
+        if into is not group:
+            self.wanted[into] |= self.wanted.pop(group)
+            del self.groups[group], self.sinks[group]
+
+    def _run_first(self, group: Group) -> None:
+        self.groups[group] = self.turn = self.turn + 1
+
+    def _want(self, node: Node, group: Group, at: Shape) -> None:
+        self.uses[node][Use(group, at)] = None
+        self.wanted[group].add(node)
+
+    def _load(self, results: list[Node], but_in: Group | None = None) -> None:
         for result in results:
             for group, index in self.uses[result]:
-                group.reads.append(Element(result, index))
+                group.reads += [Element(result, index)] * (group is not but_in)
 
-    def _home(self, node: Node, is_sink: bool) -> _Use:
+    def _write(self, node: Node, results: list[Node], uses: list[Use]) -> None:
+        for use in uses:
+            use.group.writes += [Element(result, use.at) for result in results]
+            self._compute(node, use)
+
+    def _home(self, node: Node, is_sink: bool) -> Use:
         """A new group; or, for a result that nothing reads, that of another such result of the same inputs."""
-        shape, own = without_ones(node.shape), self.ancestry[node]
+        shape, own = node.operands[0].shape if isinstance(node, Scatter) else node.shape, self.ancestry[node]
         for group in self.sinks if is_sink else ():
             theirs = self.ancestry[group.writes[0].node]
-            alike = shape == tuple(axis.extent for axis in group.axes) and own.reductions == theirs.reductions
-            index = spread(group.axes, node.shape) if alike else ()
-            fits = alike and (
-                not isinstance(node, Reduce) or is_window(node) or _is_once_a_row(node, _Use(group, index))
-            )
+            if without_ones(shape) != tuple(axis.extent for axis in group.axes) or own.reductions != theirs.reductions:
+                continue
+            use = Use(group, spread(group.axes, shape))
+            are_blends = own.follows_blend and theirs.follows_blend and not own.reductions
             if (
-                fits
-                and not (own.follows_product or theirs.follows_product or group.matrix)
+                (not isinstance(node, Reduce) or isinstance(node, Window) or are_once_a_row(node, [use]))
+                and (are_blends or not (own.follows_product or theirs.follows_product or group.matrix))
                 and own.inputs & theirs.inputs
                 and len(group.writes) < _MOST_WRITES
             ):
-                return _Use(group, index)
-        axes = tuple(Index(f"a{dim}", extent) for dim, extent in enumerate(shape))
-        self.groups.append(group := Group(axes, axes))
+                return use
+        axes = tuple(Index(f"a{dim}", extent) for dim, extent in enumerate(without_ones(shape)))
+        self._run_first(group := Group(axes, axes))
         if is_sink:
-            self.sinks.append(group)
-        return _Use(group, spread(axes, node.shape))
+            self.sinks[group] = None
+        return Use(group, spread(axes, shape))
 
     def _start_recurrence(self, node: Scan, results: list[Node]) -> None:
-        self.groups.append(group := Group((), (), writes=[Element(result, ()) for result in results]))
+        self._run_first(group := Group((), (), writes=[Element(result, ()) for result in results]))
         for source in node.operands:
             while isinstance(source, View) or is_widening(source):
                 (source,) = source.operands
             if self.ancestry[source].inputs or any(isinstance(x, Dot | Pick) for x in topological([source])):
                 self.read_whole.add(source)
-                self.uses[source][_Use(group, ())] = None
+                self._want(source, group, ())
 
-    def _compute(self, node: Node, use: _Use) -> None:
+    def _compute(self, node: Node, use: Use) -> None:
         if isinstance(node, Dot):
             return self._multiply(node, use)
+        group, reduced = use.group, self._reduced_index(node, use) if isinstance(node, Reduce) else ()
+        places = [operand_index(node, operand, use.at, reduced) for operand in node.operands]
+        if isinstance(node, Gather):
+            found = Index(f"g{len(group.lookups)}", node.operands[0].shape[node.axis])
+            group.lookups[found], places[0] = places[1], replaced(places[0], node.axis, of(found))
+        for operand, at in zip(node.operands, places, strict=True):
+            self._want(operand, group, at)
+        return None
+
+    def _reduced_index(self, node: Reduce, use: Use) -> Shape:
         group = use.group
-        reduced: Shape = ()
-        if isinstance(node, Reduce) and is_window(node):
+        if isinstance(node, Window):
             offsets = [Index(f"w{len(group.windows) + at}", extent) for at, extent in enumerate(node.extents)]
             group.windows += offsets
-            reduced = tuple(map(of, offsets))
-        elif isinstance(node, Reduce):
-            _keep_only(use)
+            return tuple(map(of, offsets))
+        if not group.sweep:
+            keep_only(use)
             shape = without_ones(node.extents)
             names = (f"r{len(group.spaces)}_{dim}" for dim in range(len(shape)))
             group.spaces.setdefault(shape, tuple(map(Index, names, shape)))
-            group.reductions.insert(0, Element(node, use.at))
-            reduced = group.reduced_index(node)
-        for operand in node.operands:
-            self.uses[operand][_Use(group, operand_index(node, operand, use.at, reduced))] = None
-        return None
+        group.reductions.insert(0, Element(node, use.at))
+        return group.reduced_index(node)
 
-    def _multiply(self, node: Dot, use: _Use) -> None:
-        group, depth = use.group, node.operands[0].shape[-1]
-        group.matrix = _matrix_axes(use)
-        group.depths.setdefault(depth, Index(f"k{len(group.depths)}", depth))
-        group.products.insert(0, product := Element(node, use.at))
-        for operand, index in group.factors(product):
-            self.uses[operand][_Use(group, index)] = None
-            # A factor is computed again for every tile of the result, which only elementwise work is worth.
+    def _multiply(self, node: Dot, use: Use) -> None:
+        group, depth, product = use.group, node.operands[0].shape[-1], Element(node, use.at)
+        if group.sweep in indices(*use.at):
+            group.scores[product] = Index(f"d{len(group.scores)}", depth)
+        else:
+            group.matrix = matrix_axes(use)
+            group.depths.setdefault(depth, Index(f"k{len(group.depths)}", depth))
+            group.products.insert(0, product)
+        for side, (operand, index) in enumerate(group.factors(product)):
+            self._want(operand, group, index)
             ancestry = self.ancestry[source := without_views(operand)]
-            is_costly = ancestry.has_product or ancestry.has_window or ancestry.reductions
-            if isinstance(source, Map) and (is_costly or node.is_gradient):
+            if isinstance(node, Blend) and side == 0:
+                continue
+            # A factor is computed again for every tile of the result, which only elementwise work is worth.
+            is_costly = ancestry.has_product or ancestry.has_window or ancestry.has_lookup or ancestry.reductions
+            if isinstance(source, Map | Gather | Pick) and (is_costly or node.is_gradient):
                 self.stored.add(source)
             if ancestry.has_product:
                 self.read_whole.add(source)
 
 
+def _is_over_rows(node: Node) -> bool:
+    return isinstance(node, Reduce) and not isinstance(node, Window)
+
+
+def _by_group(uses: list[Use]) -> dict[Group, list[Use]]:
+    found: dict[Group, list[Use]] = defaultdict(list)
+    for use in uses:
+        found[use.group].append(use)
+    return found
+
+
+def _reads_only_inputs(group: Group) -> bool:
+    """So far. It can then run before any group that there is."""
+    return all(isinstance(read.node, Input) for read in group.reads)
+
+
 def _title(node: Node, results: list[Node]) -> str:
     name = next((f"%{x.name} = " for x in (node, *results) if x.name), "")
     return f"{name}{print_op(node)} : {print_shaped(node)}"
-
-
-def _can_multiply(node: Node, use: _Use) -> bool:
-    """Whether the group wants no element of the node twice, and has no rows to reduce."""
-    group = use.group
-    spans_group = not group.spaces and indices(*use.at) == set(group.axes)
-    return spans_group and is_nonnegative(product(node.shape) - product(axis.extent for axis in group.axes))
-
-
-def _agree_on_a_matrix(uses: list[_Use]) -> bool:
-    group = uses[0].group
-    matrix = group.matrix or _matrix_axes(uses[0])
-    is_partition = sum(map(len, matrix)) == len(group.axes)
-    return is_partition and len(group.products) < _MOST_PRODUCTS and all(_matrix_axes(use) == matrix for use in uses)
-
-
-def _matrix_axes(use: _Use) -> tuple[tuple[Index, ...], ...]:
-    """The group's axes that are a product's stack, its rows and its columns."""
-    parts = indices(*use.at[:-2]), indices(use.at[-2]), indices(use.at[-1])
-    return tuple(tuple(axis for axis in use.group.axes if axis in part) for part in parts)
-
-
-def _keep_only(use: _Use) -> None:
-    """The first value that a group needs once a row says what its rows are."""
-    group, used = use.group, indices(*use.at)
-    if not group.spaces and not group.matrix and (inner := tuple(axis for axis in group.axes if axis not in used)):
-        group.kept = tuple(axis for axis in group.axes if axis in used)
-        group.spaces[tuple(axis.extent for axis in inner)] = inner
-
-
-def _is_once_a_row(node: Node, use: _Use) -> bool:
-    group, used = use.group, indices(*use.at)
-    spans_rows = used == set(group.kept) if group.spaces else used <= set(group.axes)
-    return (
-        spans_rows
-        and not group.matrix
-        and (not has_digits(*use.at) or product(a.extent for a in used) == product(node.shape))
-    )
-
-
-def _visits_once(node: Node, use: _Use, may_set_rows: bool) -> bool:
-    """Whether the group computes every element of the node, each in one place, so that it can store it in passing."""
-    axes = [only_atom(i) for i, extent in zip(use.at, node.shape, strict=True) if extent != 1]
-    extents = tuple(axis.extent if isinstance(axis, Index) else None for axis in axes)
-    if (
-        extents != without_ones(node.shape)
-        or len(set(axes)) < len(axes)
-        or any(i for i in use.at if isinstance(i, int))
-    ):
-        return False
-    if may_set_rows and set(axes) <= set(use.group.axes):
-        _keep_only(use)
-    return any(set(axes) == {*use.group.kept, *space} for space in [(), *use.group.spaces.values()])
-
-
-def _window_repeats(use: _Use) -> int:
-    return int(product(axis.extent for axis in indices(*use.at) if axis in use.group.windows))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
-from dnnc.ir.expr import Index, Size, has_digits, indices, of, substitute, terms
-from dnnc.ir.graph import Const, Custom, Dot, Map, Node, Pick, Reduce, View, at, axes_of
-from dnnc.ir.maps import apply, cast, where
+from dnnc.ir.expr import Index, Size, has_digits, indices, of, product, substitute, terms
+from dnnc.ir.graph import Blend, Const, Custom, Dot, Gather, Map, Node, Pick, Reduce, Scores, View, at, axes_of
+from dnnc.ir.lookups import scatter_add
+from dnnc.ir.maps import apply, cast, size_as_node, where
 from dnnc.ir.products import dot, transposed
-from dnnc.ir.reductions import reduce, sum_to
+from dnnc.ir.reductions import over_windows, reduce, sum_to
 from dnnc.ir.views import expand, is_reshape, own_index, reshape, view
 
 
@@ -61,26 +63,49 @@ _MAP_RULES: dict[str, tuple[Callable[..., Node] | None, ...]] = {
 def pull_back(node: Node, cotangent: Node, position: int) -> Node | None:
     """None where no gradient flows to that operand."""
     match node:
+        case Map() if is_rectifier(node):
+            return where(node <= 0, 0, cotangent) if position == 2 else None
         case Map():
             rule = _MAP_RULES[node.op][position] if node.op in _MAP_RULES else None
             return rule and sum_to(rule(cotangent, node, *node.operands), node.operands[position].shape)
         case View():
             return _fold(node, cotangent)
+        case Gather(operands=(x, index)):
+            return scatter_add(cotangent, index, node.axis, x.shape)
         case Custom():
-            return node.rule(cotangent, node, *node.operands[1:]) if node.rule and position == 1 else None
+            stated = node.rule(cotangent, node, *node.operands[1:]) if node.rule else ()
+            return dict(enumerate(stated if isinstance(stated, tuple) else (stated,), 1)).get(position)
         case Pick(operands=(Reduce() as reduction,)):
             return _spread(reduction, node, cotangent)
     assert isinstance(node, Dot)
     a, b = node.operands
     cotangent = cast(cotangent, a.dtype)
-    left, right = (transposed(a), cotangent) if position else (cotangent, transposed(b))
-    return sum_to(dot(left, right, node.precision, is_gradient=True), node.operands[position].shape)
+    if isinstance(node, Scores):
+        left, right = (transposed(cotangent), a) if position else (cotangent, transposed(b))
+        gradient = dot(left, right, node.precision, is_gradient=True, kind=Blend)
+        gradient = transposed(gradient) if position else gradient
+    else:
+        left, right = (transposed(a), cotangent) if position else (cotangent, transposed(b))
+        gradient = dot(left, right, node.precision, is_gradient=True)
+    return sum_to(gradient, node.operands[position].shape)
 
 
-def _spread(node: Reduce, result: Node, cotangent: Node) -> Node:
+def is_rectifier(node: Node) -> bool:
+    """ReLU's gradient needs only its result."""
+    match node:
+        case Map(op="select", operands=(Map(op="le", operands=(x, Const(value=0))), Const(value=0), same)):
+            return x is same
+    return False
+
+
+def _spread(node: Reduce, result: Pick, cotangent: Node) -> Node:
     (x,) = node.operands
     if node.monoid == "add":
         return expand(cotangent, x.shape)
+    if node.monoid == "moments":
+        mean = replace(result, which=0, name="")
+        shared = cotangent / size_as_node(product(node.extents))
+        return (x - mean) * (2 * cotangent) if result.which else expand(shared, x.shape)
     if node.monoid == "mul":
         is_zero = apply("eq", x, 0)
         nonzero = where(is_zero, 1, x)
@@ -115,4 +140,6 @@ def _fold(node: View, cotangent: Node) -> Node:
         guards += [-(distance % abs(step))] if pivot else [distance, -distance]
     index = tuple(solved.get(axis, 0) for axis in axes)
     gathered = view(cotangent, shape, lambda _: index, guards=[*guards, *at(node.guards, node, index)])
+    if any(len(indices(i)) > 1 for i in node.index):
+        return over_windows("add", gathered, len(summed))
     return reshape(reduce("add", gathered, range(x.rank, len(shape))) if summed else gathered, x.shape)

@@ -9,8 +9,8 @@ from typing import Literal
 from dnnc.errors import Error
 from dnnc.ir.graph import Node
 from dnnc.ir.maps import apply, to_float
-from dnnc.ir.reductions import reduce
-from dnnc.ir.views import reshape, windows
+from dnnc.ir.reductions import over_windows
+from dnnc.ir.views import windows
 from dnnc.primitives.registry import primitive
 
 _MOST_SIZE = 4096
@@ -78,8 +78,7 @@ class _Normalizer:
         return _Normalizer(axes, reach[0], reach[1], alpha / size ** len(axes), k)
 
     def window_sum(self, x: Node, before: int, after: int) -> Node:
-        neighbours = windows(x, self.axes, before, after)
-        return reshape(reduce("add", neighbours, range(x.rank, neighbours.rank)), x.shape)
+        return over_windows("add", windows(x, self.axes, before, after), len(self.axes))
 
     def power(self, x: Node, exponent: float) -> Node:
         base = self.k + self.scale * self.window_sum(x * x, self.before, self.after)

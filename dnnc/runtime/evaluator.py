@@ -13,7 +13,7 @@ import torch
 from dnnc.ir import expr
 from dnnc.ir.dtypes import BOOL, F32, DType
 from dnnc.ir.expr import Atom, Digit, Size, Symbol
-from dnnc.ir.graph import Const, Custom, Dot, Graph, Iota, Map, Node, Pick, Reduce, Scan, View, axes_of
+from dnnc.ir.graph import Const, Custom, Dot, Gather, Graph, Iota, Map, Node, Pick, Reduce, Scan, Scatter, View, axes_of
 from dnnc.ir.reductions import empty_state
 from dnnc.runtime.philox import uniform
 
@@ -96,6 +96,10 @@ class _Evaluator:
                 return (_SCALAR_OPS.get(node.op) or getattr(torch, node.op))(*operands)
             case View():
                 return self.view(node, operands[0]).expand(shape)
+            case Gather():
+                return _gather(operands[0], operands[1], node.axis)
+            case Scatter():
+                return _scatter(node, shape, *operands)
             case Reduce():
                 return [part.reshape(shape) for part in _reduce(node, operands[0])]
             case Dot():
@@ -154,6 +158,18 @@ class _Evaluator:
         return [*outputs, *state]
 
 
+def _gather(x: torch.Tensor, index: torch.Tensor, axis: int) -> torch.Tensor:
+    inside = index.clamp(0, x.shape[axis] - 1)
+    return torch.where(inside == index, x.take_along_dim(inside, axis), x.new_zeros(()))
+
+
+def _scatter(node: Scatter, shape: list[int], values: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    places = torch.arange(1, math.prod(shape) + 1, device=values.device).view(shape)
+    reached = _gather(places, index, node.axis).flatten()
+    joined = values.new_zeros(places.numel() + 1)
+    return joined.scatter_reduce(0, reached, values.flatten(), "sum" if node.op == "add" else "amax")[1:].view(shape)
+
+
 def _reduce(node: Reduce, x: torch.Tensor) -> list[torch.Tensor]:
     kept = [dim for dim in range(x.dim()) if dim not in node.axes]
     rows = x.permute([*kept, *node.axes]).reshape(
@@ -164,6 +180,9 @@ def _reduce(node: Reduce, x: torch.Tensor) -> list[torch.Tensor]:
     if node.monoid == "softmax":
         top = rows.amax(1).clamp(min=empty_state(node)[0])
         return [top, (rows - top[:, None]).exp().sum(1)]
+    if node.monoid == "moments":
+        mean = rows.mean(1)
+        return [mean, (rows - mean[:, None]).square().sum(1), torch.full_like(mean, rows.shape[1])]
     if node.monoid.startswith("arg"):
         return list(rows.max(1) if node.monoid == "argmax" else rows.min(1))
     return [getattr(rows, {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}[node.monoid])(1)]

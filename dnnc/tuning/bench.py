@@ -46,8 +46,8 @@ class Bench:
         """The first that is asked about is the reference. Another is not right if its scratch does not fit."""
         self._checks += 1
         results = [self._tensors[buffer] for buffer in self._written]
-        for result in results:
-            result.fill_(float("nan") if result.is_floating_point() else self._checks % 2)
+        for result, buffer in zip(results, self._written, strict=True):
+            result.fill_(0 if buffer.zeroed else float("nan") if result.is_floating_point() else self._checks % 2)
         try:
             run()
         except torch.OutOfMemoryError:

@@ -6,7 +6,7 @@ and leaves only products of `[batch, width]` by a matrix.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from dnnc.errors import Error
@@ -16,12 +16,14 @@ from dnnc.ir.expr import Index, Shape, Size, of, product
 from dnnc.ir.graph import (
     Custom,
     Dot,
+    Gather,
     Input,
     Iota,
     Map,
     Node,
     Pick,
     Reduce,
+    Rule,
     Scan,
     View,
     at,
@@ -76,6 +78,8 @@ class BatchMover:
     def _move(self, node: Node) -> tuple[Place, Node]:
         if isinstance(node, Scan):
             raise Error("a cell may not hold another scan")
+        if isinstance(node, Gather):
+            raise Error("a cell may gather only from its inputs and weights, and by them")
         if isinstance(node, Dot) and (other := self._other_form(node)):
             place = self.place_of(other)
             assert place is not None
@@ -132,15 +136,19 @@ class BatchMover:
         aligned = (1,) * (len(shape) - operand.rank) + operand.shape
         return self.moved(expand(operand, replaced(aligned, place.axis, *shape[place.axis :][:1])), place)
 
-    def _moved_rule(self, node: Node, rule: Callable[..., Node]) -> Callable[..., Node]:
+    def _moved_rule(self, node: Node, rule: Rule) -> Rule:
         """A stated gradient knows its own axes, so it is stated over the former shapes and then moved."""
-        formers = [(self._find_place(node), node)] * 2 + [(self._places[x], x) for x in node.operands[1:]]
+        formers = [(self._find_place(node), node)] * 2 + [(self._places.get(x), x) for x in node.operands[1:]]
 
-        def moved_rule(*given: Node) -> Node:
-            known: dict[Node, tuple[Place, Node]] = {
-                Input(x.dtype, former.shape, ()): (place, x) for (place, former), x in zip(formers, given, strict=True)
-            }
-            return BatchMover(known).moved(rule(*known), formers[2][0])
+        def moved_rule(*given: Node) -> tuple[Node, ...]:
+            pairs = list(zip(formers, given, strict=True))
+            stand_ins = [Input(x.dtype, former.shape, ()) if place else x for (place, former), x in pairs]
+            mover = BatchMover(
+                {own: (place, x) for own, ((place, _), x) in zip(stand_ins, pairs, strict=True) if place}
+            )
+            stated = rule(*stand_ins)
+            gradients = zip(stated if isinstance(stated, tuple) else (stated,), formers[2:], strict=False)
+            return tuple(mover.moved(gradient, place) if place else gradient for gradient, (place, _) in gradients)
 
         return moved_rule
 

@@ -124,7 +124,10 @@ class _Block:
 
     def finish(self, totals: Mapping[Element, Operand], suffix: str) -> Kernel:
         self.emitter.reduced = {element: (total,) for element, total in totals.items()}
-        self.emitter.write(self.region.writes((), [self.point]), self.builder.validity(*self.index))
+        copies = self.region.group.copies
+        offsets = itertools.product(*(range(int(axis.extent)) for axis in copies))
+        points = [self.point | dict(zip(copies, offset, strict=True)) for offset in offsets]
+        self.emitter.write(self.region.writes((), points), self.builder.validity(*self.index))
         return self.builder.finish(f"{self.region.name}_{suffix}", self.blocks, self.config.warps)
 
     def _loop(self, products: Sequence[Element], depth: Size, packed: _Packed) -> Sequence[Operand]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dnnc.ir.graph import Dot, Graph, Input, Map, Node, Output, Pick, is_window, rewrite, topological, without_views
+from dnnc.ir.graph import Dot, Graph, Input, Map, Node, Output, Pick, Window, rewrite, topological, without_views
 from dnnc.lowering.region import Region, allocate
 from dnnc.lowering.schedules.config import Config
 from dnnc.lowering.target import Buffer
@@ -31,11 +31,13 @@ class Cut(Config):
 def configs(region: Region) -> list[Cut]:
     """Before a product or a window, which computes its operand many times over; and after one, before its post-ops."""
     group = region.group
+    if group.sweep or group.scatters:
+        return []
     if region.recurrence:
         return [Cut("cut", 0, ())] * (len(group.scans) > 1)
     nodes, read = group.nodes(), {element.node for element in group.reads}
     inner = {node: at for at, node in enumerate(nodes) if node not in region.buffers and node.shape}
-    heavy = [node for node in nodes if node not in read and (isinstance(node, Dot) or is_window(node))]
+    heavy = [node for node in nodes if node not in read and isinstance(node, Dot | Window)]
     before = (x for node in heavy for x in map(without_views, node.operands) if isinstance(x, Map))
     after = (x for x in inner if isinstance(x, Dot) or (isinstance(x, Pick) and x.operands[0] in heavy))
     return [Cut("cut", 0, (), at=inner[x]) for x in dict.fromkeys([*before, *after]) if x in inner][:_MOST_CUTS]

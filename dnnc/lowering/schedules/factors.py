@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import BF16, F16, S8, S32, U8
-from dnnc.ir.expr import Index, Size
+from dnnc.ir.expr import Index, Size, locate
 from dnnc.ir.graph import Iota, Map, at, operand_index
 from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
-from dnnc.lowering.emitter import Emitter, Point, locate
+from dnnc.lowering.emitter import Emitter, Point
 from dnnc.lowering.kernel import Axis, Literal, Operand, Value, joint_axes
 
 WORD_BYTES = 4

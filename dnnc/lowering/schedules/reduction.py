@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import S32
-from dnnc.ir.expr import Size
+from dnnc.ir.expr import Size, locate
 from dnnc.ir.graph import Node
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
-from dnnc.lowering.emitter import Point, locate
+from dnnc.lowering.emitter import Point
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.region import Band, Region

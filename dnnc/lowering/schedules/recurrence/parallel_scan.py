@@ -17,12 +17,12 @@ from dataclasses import replace
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import BOOL, F32, F64, S32
-from dnnc.ir.expr import Shape, Size
+from dnnc.ir.expr import Shape, Size, locate
 from dnnc.ir.graph import Map, Node
 from dnnc.ir.groups import Element
-from dnnc.ir.scans import is_widening
+from dnnc.ir.maps import is_widening
 from dnnc.lowering.builder import Builder
-from dnnc.lowering.emitter import Emitter, Steps, locate
+from dnnc.lowering.emitter import Emitter, Steps
 from dnnc.lowering.kernel import Argument, Kernel, Literal, Operand, Value
 from dnnc.lowering.monoids import State
 from dnnc.lowering.region import Region

@@ -139,6 +139,10 @@ class Block(Emitter, ABC):
             return (yield Element(self.given[node], (*leading, *here)))
         return (yield from super()._steps(element, here))
 
+    def _computes(self, node: Node) -> bool:
+        """Any value may be another block's."""
+        return False
+
     def _scalar(self, node: Map, operands: State) -> Operand:
         if node.op == "add" and Literal.of(0, node.dtype) in operands:
             # The gradient of a cut adds the parts, each padded with zeros.
