@@ -6,7 +6,19 @@ import math
 
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import column, contraction, cut, pointwise, recurrence, reduction, row, staged, window
+from dnnc.lowering.schedules import (
+    column,
+    contraction,
+    crossed,
+    cut,
+    pointwise,
+    recurrence,
+    reduction,
+    row,
+    staged,
+    taps,
+    window,
+)
 from dnnc.lowering.schedules.config import Config
 from dnnc.lowering.schedules.recurrence import in_order, parallel_scan
 from dnnc.lowering.target import Buffer
@@ -20,6 +32,8 @@ _BUILDERS = {
     "row": reduction.build,
     "staged": staged.build,
     "column": reduction.build,
+    "crossed": crossed.build,
+    "taps": taps.build,
     "contraction": contraction.build,
     "recurrence": in_order.build,
     "parallel_scan": parallel_scan.build,
@@ -33,6 +47,10 @@ def estimates(region: Region) -> dict[Config, float]:
         own = recurrence.configs(region)
     elif region.matrix:
         own = contraction.configs(region)
+    elif crossed.applies(region):
+        own = crossed.configs(region)
+    elif taps.applies(region):
+        own = taps.configs(region)
     elif region.group.spaces:
         own = (column if reduction.lanes_are_kept(region) else row).configs(region)
     else:
