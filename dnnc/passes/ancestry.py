@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dnnc.ir.expr import Shape
 from dnnc.ir.graph import Blend, Dot, Gather, Map, Node, Reduce, Scan, Scatter, Scores, View, Window
+from dnnc.ir.views import own_index
 
 CHEAP_OPS = 32
 
@@ -24,7 +25,8 @@ class Ancestry:
     has_product: bool = False
     follows_product: bool = False
     """Whether it alone reads a product, through maps and views, so that it can be that product's epilogue."""
-    follows_blend: bool = False
+    blends: frozenset[bool] = frozenset()
+    """For each blend that it follows, whether that takes its scores transposed."""
     is_made_of_scores: bool = False
     """By maps and views."""
 
@@ -50,7 +52,7 @@ def _of(node: Node, parents: Sequence[Ancestry], private: Sequence[Ancestry]) ->
             inputs=inputs,
             has_product=True,
             follows_product=True,
-            follows_blend=isinstance(node, Blend),
+            blends=frozenset([_is_transposed(node.operands[0])] * isinstance(node, Blend)),
             is_made_of_scores=isinstance(node, Scores),
         )
     if isinstance(node, Reduce) and not isinstance(node, Window):
@@ -63,6 +65,10 @@ def _of(node: Node, parents: Sequence[Ancestry], private: Sequence[Ancestry]) ->
         isinstance(node, Gather) or any(parent.has_lookup for parent in parents),
         any(parent.has_product for parent in parents),
         any(parent.follows_product for parent in private),
-        any(parent.follows_blend for parent in private),
+        frozenset().union(*(parent.blends for parent in private)),
         isinstance(node, Map | View) and any(parent.is_made_of_scores for parent in parents),
     )
+
+
+def _is_transposed(node: Node) -> bool:
+    return isinstance(node, View) and node.index[-1:] != own_index(node.shape)[-1:]

@@ -30,6 +30,7 @@ from dnnc.ir.program import (
     Word,
 )
 from dnnc.ir.verifier import PIPED, arguments_of
+from dnnc.passes.attend import find_attention
 from dnnc.passes.garbage import collecting_later
 from dnnc.primitives import PRIMITIVES
 
@@ -47,7 +48,7 @@ def expand(function: Function, constants: Mapping[str, int]) -> Graph:
     inputs = tuple(map(scope.declare, function.parameters))
     for statement in function.statements:
         scope.run(statement)
-    return Graph(function.name.text, inputs, tuple(map(scope.output, function.returns)))
+    return find_attention(Graph(function.name.text, inputs, tuple(map(scope.output, function.returns))))
 
 
 @dataclass

@@ -246,7 +246,7 @@ class _Fuser:
             if without_ones(shape) != tuple(axis.extent for axis in group.axes) or own.reductions != theirs.reductions:
                 continue
             use = Use(group, spread(group.axes, shape))
-            are_blends = own.follows_blend and theirs.follows_blend and not own.reductions
+            are_blends = own.blends and own.blends == theirs.blends and not (own.reductions or isinstance(node, Dot))
             if (
                 (not isinstance(node, Reduce) or isinstance(node, Window) or are_once_a_row(node, [use]))
                 and (are_blends or not (own.follows_product or theirs.follows_product or group.matrix))

@@ -14,9 +14,12 @@ def softmax(x: Node, axis: int, inf_as_zero: bool = False) -> Node:
     """`exp(x)` over its sum along `axis`. A row of `-inf` gives NaN, or zeros with `inf_as_zero`."""
     x = to_float(x)
     top, total = reduce_state("softmax", x, [normalize_axis(axis, x.rank)])
-    scale = where(total <= 0, 0, 1 / total) if inf_as_zero else 1 / total
-    y = apply("fast_exp", x - top) * scale
+    y = apply("fast_exp", x - top) * normalizer(total, inf_as_zero)
     return Custom(y.dtype, y.shape, (y, x), lambda dy, y, _: softmax_backward(y, dy, axis))
+
+
+def normalizer(total: Node, inf_as_zero: bool) -> Node:
+    return where(total <= 0, 0, 1 / total) if inf_as_zero else 1 / total
 
 
 @primitive

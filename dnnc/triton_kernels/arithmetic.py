@@ -62,6 +62,12 @@ def fast_exp(x):
 
 
 @triton.jit
+def scaled_exp(x, scale, offset):
+    """`fast_exp(x * scale - offset)`, likewise in two instructions if the last two are shared."""
+    return _flushing("ex2.approx.ftz.f32 $0, $1;", tl.fma(x, scale * 1.4426950408889634, offset * -1.4426950408889634))
+
+
+@triton.jit
 def fast_pow(base, exponent):
     """For a positive, normal base."""
     return _flushing("ex2.approx.ftz.f32 $0, $1;", exponent * _flushing("lg2.approx.ftz.f32 $0, $1;", base))

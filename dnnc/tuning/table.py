@@ -27,6 +27,8 @@ def find(region: Region) -> Config | None:
 
 def outline(region: Region) -> str | None:
     """What decides its best config, if it is of a kind that the table holds."""
+    if region.group.sweep:
+        return None
     return (_cell if region.recurrence else _product if region.matrix else _whole_rows)(region)
 
 

@@ -7,6 +7,7 @@ import math
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import (
+    blend,
     column,
     contraction,
     crossed,
@@ -32,6 +33,7 @@ _BUILDERS = {
     "row": reduction.build,
     "staged": staged.build,
     "column": reduction.build,
+    "blend": blend.build,
     "crossed": crossed.build,
     "taps": taps.build,
     "contraction": contraction.build,
@@ -46,7 +48,7 @@ def estimates(region: Region) -> dict[Config, float]:
     if region.recurrence:
         own = recurrence.configs(region)
     elif region.matrix:
-        own = contraction.configs(region)
+        own = (blend if region.group.sweep else contraction).configs(region)
     elif crossed.applies(region):
         own = crossed.configs(region)
     elif taps.applies(region):

@@ -1,0 +1,199 @@
+"""The blend schedule, which is attention's: a block takes a tile of rows, and sweeps along their scores.
+
+Each step computes a tile of the scores, and multiplies what is made of them into the totals. Under a softmax the totals
+are relative to the greatest score so far, and shrink when that grows. With few rows, blocks share the sweep.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from dnnc.ir import expr
+from dnnc.ir.dtypes import F32
+from dnnc.ir.expr import Size, locate
+from dnnc.ir.graph import Const, Map, Reduce, View, guards_at, operand_index
+from dnnc.ir.groups import Element
+from dnnc.ir.products import parts_of
+from dnnc.lowering import monoids
+from dnnc.lowering.emitter import Point
+from dnnc.lowering.kernel import Axis, Kernel, Literal, Operand, Value
+from dnnc.lowering.monoids import Partial, State
+from dnnc.lowering.products import prepared
+from dnnc.lowering.region import Region
+from dnnc.lowering.scalars import scalar_op
+from dnnc.lowering.schedules.blend_cost import configs, depth_tiles
+from dnnc.lowering.schedules.config import Config
+from dnnc.lowering.schedules.support import Stretch, Support, vanishing_guards
+from dnnc.lowering.target import Buffer, next_power_of_two
+
+__all__ = ["build", "configs"]
+
+FUSED = True
+
+
+def build(region: Region, config: Config) -> list[Kernel]:
+    block = _Sweep(region, config)
+    totals, softmax = block.sweep()
+    if config.pieces == 1:
+        return [block.finish(totals, softmax, "blend")]
+    builder, shape = block.builder, (config.pieces, *map(region.extent, region.matrix))
+    partials = [Buffer.dense("partial", x.dtype, shape) for x in totals]
+    partials += [Buffer.dense("partial", x.dtype, shape[:-1]) for x in softmax]
+    for buffer, value in zip(partials, (*totals, *softmax), strict=True):
+        index = (block.piece, *block.index)[: len(buffer.shape)]
+        builder.store(builder.address(buffer, index, builder.validity(*index)), value)
+    return [
+        builder.finish(f"{region.name}_blend_partial", block.blocks, config.warps),
+        _merge(region, config, partials),
+    ]
+
+
+def _merge(region: Region, config: Config, partials: Sequence[Buffer]) -> Kernel:
+    block = _Block(region, Config("blend", 4, (1, next_power_of_two(config.pieces), config.lanes[2])))
+    builder, axis, count = block.builder, block.sweep_axis, len(region.group.products)
+    piece = builder.variable("piece", builder.lanes(axis), config.pieces)
+    parts = [builder.load(builder.address(x, (piece, *block.index)[: len(x.shape)])) for x in partials]
+    totals, softmax = parts[:count], tuple(parts[count:])
+    if block.softmax:
+        top, softmax = (
+            softmax[0],
+            monoids.combine(builder, block.softmax, [Partial(softmax, builder.valid(piece), axis)]),
+        )
+        totals = [builder.apply("mul", total, block.exp(top, softmax[0])) for total in totals]
+    totals = [builder.collapse("add", builder.select(builder.valid(piece), x, 0), axis, "total") for x in totals]
+    return block.finish(totals, softmax, "blend_finish")
+
+
+class _Block:
+    """`lanes` are the rows, the sweep and the columns."""
+
+    def __init__(self, region: Region, config: Config, is_reversed: bool = False) -> None:
+        self.region, self.group, self.config, self.emitter = region, region.group, config, region.emitter()
+        self.builder = builder = self.emitter.builder
+        self.softmax: Reduce | None = next((element.reduce for element in self.group.reductions), None)
+        self.row_axis = builder.tile_axis(config.lanes[0])
+        self.sweep_axis, self.column_axis = (builder.tile_axis(lanes, tier=1) for lanes in config.lanes[1:])
+        count, rows, columns = map(region.extent, region.matrix)
+        grid = (count, config.pieces, expr.ceildiv(rows, config.lanes[0]), expr.ceildiv(columns, config.lanes[2]))
+        self.blocks = expr.product(grid)
+        matrix, self.piece, row, column = expr.unflatten(builder.block_id(self.blocks), grid)
+        self.start = (grid[2] - 1 - row if is_reversed else row) * config.lanes[0]
+        self.index = (
+            builder.variable("matrix", matrix, count),
+            builder.variable("row", self.start + builder.lanes(self.row_axis), rows),
+            builder.variable("col", column * config.lanes[2] + builder.lanes(self.column_axis), columns),
+        )
+        points = map(region.point_at, region.matrix, self.index)
+        self.point = {axis: at for point in points for axis, at in point.items()}
+
+    def exp(self, x: Operand, top: Operand) -> Operand:
+        return scalar_op(
+            self.builder, "fast_exp", (self.builder.apply("sub", x, top, name="shifted"),), top.dtype, "exp"
+        )
+
+    def finish(self, totals: Sequence[Operand], softmax: State, suffix: str) -> Kernel:
+        self.emitter.holding = ()
+        self.emitter.reduced = {x: (total,) for x, total in zip(self.group.products, totals, strict=True)}
+        self.emitter.reduced |= dict.fromkeys(self.group.reductions, softmax)
+        writes = self.region.writes((), [self.point])
+        once_a_row = [write for write in writes if self.softmax in write[0].node.operands]
+        self.emitter.write([write for write in writes if write not in once_a_row], self.builder.validity(*self.index))
+        self.emitter.write(once_a_row, self.builder.validity(*self.index[:2]))
+        return self.builder.finish(f"{self.region.name}_{suffix}", self.blocks, self.config.warps)
+
+
+class _Sweep(_Block):
+    def __init__(self, region: Region, config: Config) -> None:
+        assert region.group.sweep is not None
+        self.axis, guards = region.group.sweep, vanishing_guards(region.group)
+        # The rows with the most to do go first.
+        super().__init__(region, config, any(expr.terms(guard).get((self.axis,)) == -1 for guard in guards))
+        self._guards = guards
+        self.support = Support(
+            self.builder, self.axis, locate(guards, self.point), self.index[1], self.start, config.lanes[0]
+        )
+        self._depth_axes: dict[int, Axis] = {}
+
+    def sweep(self) -> tuple[Sequence[Operand], State]:
+        builder, products, lanes = self.builder, self.group.products, self.config.lanes[1]
+        carried = [Value("total", x.node.dtype, (self.row_axis, self.column_axis)) for x in products]
+        state: Sequence[Operand] = [Literal.of(0, total.dtype) for total in carried]
+        if self.softmax:
+            carried += monoids.accumulators(self.softmax, (self.row_axis,))
+            state = [*state, *monoids.empty_state(self.softmax)]
+        steps = expr.ceildiv(self.axis.extent, lanes * self.config.pieces)
+        for stretch in self.support.stretches(lanes, self.piece * steps, steps):
+            stages = self.config.stages if stretch.is_whole or self.config.lag else 1
+            with builder.loop(stretch.count, state, carried, stages, most=steps) as (step, loop):
+                loop.following = self._step(stretch, step, loop.carried)
+            state = builder.results(loop)
+        return state[: len(products)], tuple(state[len(products) :])
+
+    def _step(self, stretch: Stretch, step: Size, state: Sequence[Operand]) -> State:
+        builder, emitter, group = self.builder, self.emitter, self.group
+        place = (stretch.first + step) * self.config.lanes[1] + builder.lanes(self.sweep_axis)
+        position = builder.variable("k", place, self.axis.extent, () if stretch.is_whole else None)
+        point = {**self.point, self.axis: position}
+        emitter.holding = expr.open_conditions(locate(self.support.guards, {self.axis: position})) * stretch.is_whole
+        emitter.reduced = {}
+        emitter.reduced = {scores: (self._scores(scores, point),) for scores in group.scores}
+        totals, softmax = list(state[: len(group.products)]), tuple(state[len(group.products) :])
+        if softmax:
+            top, total = softmax
+            following, weights = self._weights(top, point, position)
+            shrink = self.exp(top, following)
+            added = builder.collapse("add", weights, self.sweep_axis, "sum")
+            softmax = following, builder.apply("fma", total, shrink, added, name="sum")
+            totals = [builder.apply("mul", x, shrink, name="total") for x in totals]
+        axes = self.row_axis, self.sweep_axis, self.column_axis
+        for at, blend in enumerate(group.products):
+            left, right = (
+                prepared(builder, blend.dot, emitter.value(x, point), position) for x in group.factors(blend)
+            )
+            totals[at] = builder.contract(left, right, totals[at], axes, blend.dot.precision)
+        return *totals, *softmax
+
+    def _scores(self, scores: Element, point: Point) -> Operand:
+        builder, depth = self.builder, self.group.scores[scores]
+        is_transposed = self.axis in expr.indices(scores.at[-2])
+        first, last = (self.sweep_axis, self.row_axis) if is_transposed else (self.row_axis, self.sweep_axis)
+        total: Operand = Literal.of(0, scores.node.dtype)
+        start = 0
+        for lanes in depth_tiles(scores.dot):
+            axis = self._depth_axes.setdefault(lanes, builder.tile_axis(lanes))
+            position = builder.variable("d", start + builder.lanes(axis), depth.extent)
+            tiles = (self.emitter.value(x, {**point, depth: position}) for x in self.group.factors(scores))
+            left, right = (prepared(builder, scores.dot, tile, position) for tile in tiles)
+            total = builder.contract(left, right, total, (first, axis, last), scores.dot.precision)
+            start += lanes
+        return total
+
+    def _weights(self, top: Operand, point: Point, position: Size) -> tuple[Operand, Operand]:
+        """The greatest score so far, and this step's exponentials relative to it."""
+        builder, (reduction,), tile = self.builder, self.group.reductions, (self.row_axis, self.sweep_axis)
+        scores, gain = self._unscaled(self.group.reduced_element(reduction), point)
+        x = builder.spread(builder.select(builder.valid(position), self.emitter.value(scores, point), -math.inf), tile)
+        peak = builder.collapse("max", x, self.sweep_axis, "top")
+        peak = peak if gain == 1 else builder.apply("mul", peak, Literal.of(gain, F32), name="top")
+        top = builder.apply("max", top, peak, name="top")
+        if gain == 1:
+            weights = self.exp(x, top)
+        else:
+            weights = builder.apply("scaled_exp", x, Literal.of(gain, F32), top, name="exp")
+        parts = parts_of(self.group.factors(self.group.products[0])[0], self.emitter.buffers)
+        self.emitter.reduced[next(x for x in parts if isinstance(x.node, Map) and x.node.op == "fast_exp")] = (weights,)
+        return top, weights
+
+    def _unscaled(self, scores: Element, point: Point) -> tuple[Element, float]:
+        """Less a last, positive factor, which the exponential can apply at no cost."""
+        node, index = scores
+        while isinstance(node, View) and node not in self.emitter.buffers:
+            if any(guard not in self.emitter.holding for guard in guards_at(node, locate(index, point))):
+                return scores, 1
+            node, index = node.operands[0], operand_index(node, node.operands[0], index)
+        is_rough = FUSED and self.group.products[0].node.operands[0].dtype.bits == 16 and node.dtype is F32
+        match None if node in self.emitter.buffers or not is_rough else node:
+            case Map(op="mul" | "div" as op, operands=(raw, Const(value=value))) if 1e-9 < value < 1e9:
+                return Element(raw, operand_index(node, raw, index)), value if op == "mul" else 1 / value
+        return scores, 1
