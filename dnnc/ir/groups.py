@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from dnnc.ir.expr import Index, Shape, Size, indices, of
+from dnnc.ir.expr import Index, Shape, Size, indices, locate, of
 from dnnc.ir.graph import Blend, Dot, Node, Reduce, Scan, Scatter, operand_index, topological
 
 
@@ -53,6 +54,15 @@ class Group:
     writes: list[Element] = field(default_factory=list)
     reductions: list[Element] = field(default_factory=list)
     reads: list[Element] = field(default_factory=list)
+    parts: tuple[Group, ...] = ()
+    """If it was joined from two for the sake of a read that they share: those, in an order in which they can run."""
+    guest: Group | None = None
+    """The first of them, over the same axes, if it keeps other ones. Its reductions are not among `reductions`."""
+
+    @property
+    def host(self) -> Group:
+        """What it is without its guest."""
+        return self.parts[-1] if self.guest else self
 
     @property
     def scans(self) -> list[Scan]:
@@ -69,12 +79,34 @@ class Group:
         return bool(self.writes) and isinstance(self.writes[0].node, Scatter)
 
     def apart(self) -> list[Group]:
-        """A group for each of its scans."""
+        """Its parts, or a group for each of its scans."""
+        if self.parts:
+            return list(self.parts)
         groups = [replace(self, writes=[w for w in self.writes if scan in w.node.operands]) for scan in self.scans]
         for group in groups:
             used = set(group.nodes())
             group.reads = [read for read in self.reads if read.node in used]
         return groups
+
+    def renamed(self, names: Mapping[Index, Index]) -> Group:
+        """One without products, windows or lookups, over other axes."""
+        bindings = {old: of(new) for old, new in names.items()}
+
+        def band(axes: Iterable[Index]) -> tuple[Index, ...]:
+            return tuple(names[axis] for axis in axes)
+
+        def moved(elements: Iterable[Element]) -> list[Element]:
+            return [Element(node, locate(at, bindings)) for node, at in elements]
+
+        return replace(
+            self,
+            axes=band(self.axes),
+            kept=band(self.kept),
+            spaces={shape: band(space) for shape, space in self.spaces.items()},
+            writes=moved(self.writes),
+            reductions=moved(self.reductions),
+            reads=moved(self.reads),
+        )
 
     def nodes(self) -> list[Node]:
         """What it reads and computes, operands first."""
@@ -84,7 +116,7 @@ class Group:
         """The inner axes that a reduction or a write runs over."""
         if isinstance(element.node, Reduce):
             return self.spaces[without_ones(element.node.extents)]
-        return next((space for space in self.spaces.values() if indices(*element.at).intersection(space)), ())
+        return next((space for space in self.spaces.values() if space and indices(*element.at) >= set(space)), ())
 
     def reduced_index(self, node: Reduce) -> Shape:
         return spread((self.sweep,) if self.sweep else self.spaces[without_ones(node.extents)], node.extents)

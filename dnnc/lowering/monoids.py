@@ -40,8 +40,10 @@ def empty_state(node: Reduce) -> State:
     return tuple(map(Literal.of, reductions.empty_state(node), state_dtypes(node)))
 
 
-def accumulators(node: Reduce, axes: Axes) -> list[Value]:
-    return [Value("running", dtype, axes) for dtype in state_dtypes(node)]
+def accumulators(node: Reduce, axes: Axes, counted: Axes | None = None) -> list[Value]:
+    """`counted` are the axes along which the count of moments differs, if not along all."""
+    shapes = axes, axes, axes if counted is None else counted
+    return [Value("running", dtype, shape) for dtype, shape in zip(state_dtypes(node), shapes, strict=False)]
 
 
 def deal(elements: Sequence[Element], parts: Sequence[Operand]) -> Iterator[tuple[Element, State]]:
@@ -58,7 +60,15 @@ def lift(builder: Builder, node: Reduce, x: Operand, position: Size) -> State:
     return x, *(Literal.of(n, x.dtype) for n in {"softmax": [1], "moments": [0, 1]}.get(node.monoid, []))
 
 
-def combine(builder: Builder, node: Reduce, partials: Sequence[Partial], further: Further = lambda _, x: x) -> State:
+def combine(
+    builder: Builder,
+    node: Reduce,
+    partials: Sequence[Partial],
+    further: Further = lambda _, x: x,
+    count: Operand | None = None,
+) -> State:
+    """Given the `count` of all their elements, moments need not fold theirs."""
+
     def fold(op: str, values: Sequence[Operand]) -> Operand:
         by_axis: dict[Axis | None, list[Operand]] = {}
         for value, partial in zip(values, partials, strict=True):
@@ -79,7 +89,7 @@ def combine(builder: Builder, node: Reduce, partials: Sequence[Partial], further
     seconds = [partial.state[1] for partial in partials]
     if node.monoid == "moments":
         counts = [partial.state[2] for partial in partials]
-        count = fold("add", counts)
+        count = count or fold("add", counts)
         weighted = fold("add", [builder.apply("mul", n, mean) for n, mean in zip(counts, values, strict=True)])
         mean = builder.apply("div", weighted, chain("max", [count, Literal.of(1, count.dtype)]), name="mean")
         offsets = (builder.apply("sub", own, mean, name="offset") for own in values)

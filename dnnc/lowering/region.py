@@ -88,6 +88,8 @@ class Region:
         self.buffers = {element.node: buffers[element.node] for element in group.reads + group.writes}
         self.accesses: list[Access] = []
         self._parts: dict[Index, Size] = {}
+        self.unmerged: dict[Band, Band] = {(): ()}
+        """The group's axes in each band."""
         self._strides: dict[tuple[Size, Index], float] = {}
         if self.recurrence:
             return
@@ -174,6 +176,10 @@ class Region:
         elements = [write for write in self.group.writes if self.group.space_of(write) == space]
         return [(write, self.buffers[write.node], point) for point in points for write in elements]
 
+    def part(self, group: Group) -> Region:
+        """Another group, on the same buffers."""
+        return Region(self.name, group, self.buffers, self.buckets, self.target)
+
     def emitter(self) -> Emitter:
         return Emitter(Builder(self.buckets), {read.node: self.buffers[read.node] for read in self.group.reads})
 
@@ -200,18 +206,24 @@ class Region:
         )
         band: list[Index] = []
         self._parts |= {axis: expr.of(axis) for axis in axes}
-        for axis in memory_order(leader.offset, axes, self.buckets):
+        for axis in (ordered := memory_order(leader.offset, axes, self.buckets)):
             if band and (merged := self._merge(band[-1], axis)):
                 band[-1] = merged
             else:
                 band.append(axis)
+        self.unmerged[tuple(band)] = ordered
         return tuple(band)
+
+    def _may_divide(self, access: Access) -> bool:
+        """Whether it may come to divide an index, for the others to walk two axes as one."""
+        return False
 
     def _merge(self, outer: Index, inner: Index) -> Index | None:
         merged = Index(f"{outer.name}{inner.name}", outer.extent * inner.extent)
         parts = dict(zip((outer, inner), expr.unflatten(expr.of(merged), (outer.extent, inner.extent)), strict=True))
         offsets = [expr.merge_digits(expr.substitute(access.offset, parts)) for access in self.accesses]
-        digits = (atom for offset in offsets for atoms in expr.terms(offset) for atom in atoms)
+        plain = (at for access, at in zip(self.accesses, offsets, strict=True) if not self._may_divide(access))
+        digits = (atom for offset in plain for atoms in expr.terms(offset) for atom in atoms)
         is_divided = any(isinstance(atom, expr.Digit) and merged in expr.indices(atom.base) for atom in digits)
         if is_divided or self.sliding.intersection(parts):
             return None

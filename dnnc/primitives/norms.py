@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dnnc.errors import Error
 from dnnc.ir.expr import Shape, product
-from dnnc.ir.graph import Node
+from dnnc.ir.graph import Custom, Node
 from dnnc.ir.maps import apply, size_as_node, to_float
 from dnnc.ir.reductions import reduce, reduce_state
 from dnnc.ir.views import expand, reshape
@@ -94,11 +94,21 @@ def _shaped(expected: Shape, shape: Shape, **given: Node | None) -> list[Node | 
 def _statistics(x: Node, axes: Iterable[int]) -> tuple[Node, Node]:
     axes = tuple(axes)
     mean, squares, _ = reduce_state("moments", x, axes)
+    # Given the mean as an operand, the gradient reads the saved one.
+    squares = Custom(x.dtype, mean.shape, (squares, x, mean), lambda g, _, x, mean: (x - mean) * (2 * g))
     return mean, squares / size_as_node(product(x.shape[axis] for axis in axes))
 
 
 def _inverse_root(variance: Node, eps: float) -> Node:
-    return 1 / apply("sqrt", to_float(variance) + eps)
+    def root(x: Node) -> Node:
+        return 1 / apply("sqrt", x)
+
+    def gradient(g: Node, _: Node, x: Node) -> Node:
+        """Without further divisions, which every thread of a row would repeat."""
+        return g * (y := root(x)) * y * y * -0.5
+
+    padded = to_float(variance) + eps
+    return Custom(padded.dtype, padded.shape, (root(padded), padded), gradient)
 
 
 def _affine(x: Node, scale: Node | None, shift: Node | None) -> Node:

@@ -13,6 +13,7 @@ from dnnc.passes.contract import contract
 from dnnc.passes.fuse import fuse
 from dnnc.passes.garbage import collecting_later
 from dnnc.passes.moments import merge_moments
+from dnnc.passes.siblings import join_siblings
 from dnnc.passes.simplify import simplify
 from dnnc.runtime import transfer
 from dnnc.runtime.buffers import describe
@@ -27,7 +28,8 @@ _META = torch.device("meta")
 class Executable:
     @collecting_later()
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.groups = fuse(merge_moments(simplify(contract(graph))))
+        self.graph, groups = fuse(merge_moments(simplify(contract(graph))))
+        self.groups = join_siblings(groups)
         self._batches = {symbol for group in self.groups for scan in group.scans for symbol in scan.batch_symbols}
         self._planners: dict[Hashable, Planner] = {}
         self._own_kernels: dict[Hashable, OwnKernels] = {}

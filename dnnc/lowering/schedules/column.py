@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import cost
+from dnnc.lowering.schedules import cost, phasing
 from dnnc.lowering.schedules.config import Config, Estimates
 from dnnc.lowering.schedules.reducing import Rows
 
 
 def configs(region: Region) -> Estimates:
+    yield from phasing.configs(region)
     rows = Rows(region)
     width = cost.vector_width(region, region.leader, region.kept[-1])
 

@@ -1,17 +1,115 @@
+"""The crossed schedule: sums along the rows and down the columns of one tensor, as in a layer norm's gradient.
+
+A block loops over tiles of resident rows, and keeps the columns' states. A second kernel merges those of all blocks.
+"""
+
 from __future__ import annotations
 
-from dnnc.lowering.kernel import Kernel
+import itertools
+import math
+from dataclasses import replace
+
+from dnnc.ir import expr
+from dnnc.ir.groups import Element
+from dnnc.lowering import monoids
+from dnnc.lowering.kernel import Kernel, in_order
+from dnnc.lowering.monoids import Partial
 from dnnc.lowering.region import Region
+from dnnc.lowering.schedules import column, cost, cut, phasing, pointwise, row
+from dnnc.lowering.schedules.block import MERGE_TILE, Block, lanes_are_kept, lift, stages, state_size
 from dnnc.lowering.schedules.config import Config, Estimates
+from dnnc.lowering.schedules.handover import Handover
+from dnnc.lowering.schedules.reducing import Rows
+from dnnc.lowering.target import next_power_of_two
+
+_MERGED_COLUMNS = 8
 
 
 def applies(region: Region) -> bool:
-    return False
+    """To any group that was joined from two, since they may be faster apart."""
+    return bool(region.group.parts)
 
 
 def configs(region: Region) -> Estimates:
-    raise NotImplementedError
+    group = region.group
+    if not group.guest:
+        yield from _alone(region)
+    elif set(group.kept).isdisjoint(group.guest.kept):
+        yield from _looped(region)
+    else:
+        yield from phasing.configs(region)
+    parts = (configs(part) if applies(part) else _alone(part) for part in cut.parts(region, cut.APART))
+    yield cut.APART, sum(min(time for _, time in estimates) for estimates in parts)
+
+
+def _alone(region: Region) -> Estimates:
+    return (pointwise if not region.spaces else column if lanes_are_kept(region) else row).configs(region)
+
+
+def _looped(region: Region) -> Estimates:
+    rows = Rows(region.part(region.group.host))
+    states = state_size(region.group.parts[0].reductions)
+    moved = sum(access.bytes for access in region.accesses)
+    for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (1, 2, 4, 8, 16)):
+        for count in rows.row_counts(lanes, unroll, warps, (4, 32)):
+            for resident, depth in itertools.product((8, 12, 16, 24, 32), (1, 2, 3, 4)):
+                blocks = region.target.multiprocessors * max(resident // warps, 1)
+                config = Config("crossed", warps, (count, lanes), (unroll,), blocks, stages=depth)
+                footprint = cost.Footprint(
+                    reach=cost.reach(rows.region, [(rows.region.kept, count), (rows.band, lanes * unroll)], {}),
+                    elements=count * lanes * unroll,
+                    padding=lanes * unroll / rows.length,
+                    kernels=2,
+                    overhead=2 * min(blocks, math.ceil(rows.count / count)) * rows.length * states * 4 / moved
+                    + 0.01 * abs(depth - 3)
+                    + 0.01 * abs(resident - 16),
+                )
+                yield config, cost.estimate(rows.region, config, footprint)
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
-    raise NotImplementedError
+    guest, host = map(region.part, region.group.parts)
+    block = Block(host, replace(config, schedule="row"), may_be_ragged=False)
+    block.emitter.buffers = region.emitter().buffers
+    builder, elements, (band,) = block.builder, guest.group.reductions, host.spaces.values()
+    blocks = min(config.pieces, region.buckets.most(block.tiles))
+    partials, own = Handover("partial", guest.unmerged[guest.kept], blocks), builder.block_id(blocks)
+    columns = [at for at, _ in block.walk(block.rows(own), band).chunks(0)]
+
+    # Rows that lie in one thread are folded at each step. Those in several wait for the end of the loop.
+    waits = config.lanes[1] < config.threads * cost.vector_width(host, host.leader, band[-1])
+    early, late = (None, block.row_axis) if waits else (block.row_axis, None)
+    axes = in_order(axis for axis in (late, block.axes[band]) if axis)
+    every: list[Element] = elements * len(columns)
+    initial = [part for element in every for part in monoids.empty_state(element.reduce)]
+    carried = [value for element in every for value in monoids.accumulators(element.reduce, axes)]
+    steps, most = expr.ceildiv(block.tiles - own + blocks, blocks) - 1, expr.ceildiv(block.tiles, blocks)
+    with builder.loop(steps, initial, carried, config.stages, most=most) as (step, loop):
+        rows = block.rows(step * blocks + own)
+        for at, (element, running) in enumerate(monoids.deal(every, loop.carried)):
+            state = lift(block.emitter, guest.group, element, block.point(rows, band, columns[at // len(elements)]))
+            fresh = Partial(state, builder.valid(rows.index), early)
+            loop.following += monoids.combine(builder, element.reduce, [Partial(running), fresh])
+        for stage in stages(host):
+            block.emitter.reduced |= block.measure(stage, rows)
+        block.finish(rows)
+    results = monoids.deal(every, builder.results(loop))
+    for position in columns:
+        states = {
+            element: monoids.combine(builder, element.reduce, [Partial(state, None, late)])
+            for element, state in itertools.islice(results, len(elements))
+        }
+        partials.put(builder, states, host.point_at(band, position), own)
+    return [builder.finish(f"{region.name}_crossed", blocks, config.warps), _merge(guest, partials)]
+
+
+def _merge(guest: Region, partials: Handover) -> Kernel:
+    emitter, length = guest.emitter(), guest.extent(guest.kept)
+    builder, blocks = emitter.builder, expr.ceildiv(length, _MERGED_COLUMNS)
+    piece_axis = builder.axis(min(next_power_of_two(int(partials.pieces)), 2 * MERGE_TILE // _MERGED_COLUMNS))
+    axis = builder.tile_axis(_MERGED_COLUMNS)
+    position = builder.variable("col", builder.block_id(blocks) * axis.size + builder.lanes(axis), length)
+    point = guest.point_at(guest.kept, position)
+    emitter.reduced |= partials.merged(builder, point, (axis,), piece_axis)
+    emitter.write(guest.writes((), [point]))
+    return builder.finish(f"{guest.name}_crossed_merge", blocks, 8)

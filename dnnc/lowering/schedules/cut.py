@@ -1,7 +1,7 @@
 """The choice not to fuse: a region as several, with values going through memory between them.
 
 The fuser decides by rules of thumb. A cut lets the tuner overrule it, and it separates two scans that are slower side
-by side than one after the other.
+by side than one after the other, or two siblings that were joined.
 """
 
 from __future__ import annotations
@@ -22,10 +22,13 @@ _MOST_CUTS = 4
 @dataclass(frozen=True)
 class Cut(Config):
     at: int = 0
-    """The value to store, by its place among the group's nodes. Two scans need none."""
+    """The value to store, by its place among the group's nodes. Two scans or two siblings need none."""
 
     def __str__(self) -> str:
         return f"cut at={self.at}"
+
+
+APART = Cut("cut", 0, ())
 
 
 def configs(region: Region) -> list[Cut]:
@@ -34,7 +37,7 @@ def configs(region: Region) -> list[Cut]:
     if group.sweep or group.scatters:
         return []
     if region.recurrence:
-        return [Cut("cut", 0, ())] * (len(group.scans) > 1)
+        return [APART] * (len(group.scans) > 1)
     nodes, read = group.nodes(), {element.node for element in group.reads}
     inner = {node: at for at, node in enumerate(nodes) if node not in region.buffers and node.shape}
     heavy = [node for node in nodes if node not in read and isinstance(node, Dot | Window)]
@@ -46,8 +49,8 @@ def configs(region: Region) -> list[Cut]:
 def parts(region: Region, cut: Cut) -> list[Region]:
     """In the order in which they run."""
     group, buffers = region.group, dict(region.buffers)
-    if region.recurrence:
-        return [Region(region.name, x, buffers, region.buckets, region.target) for x in group.apart()]
+    if region.recurrence or group.parts:
+        return list(map(region.part, group.apart()))
     node, reads = group.nodes()[cut.at], [read.node for read in group.reads]
     earlier = _regions(region, reads, [node], buffers)
     return earlier + _regions(region, [*reads, node], [write.node for write in group.writes], buffers)

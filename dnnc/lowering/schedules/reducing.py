@@ -9,6 +9,7 @@ from dataclasses import replace
 from dnnc.ir import expr
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import cost, reduction
+from dnnc.lowering.schedules.block import writes_last
 from dnnc.lowering.schedules.config import Config, powers_of_two
 from dnnc.lowering.target import next_power_of_two
 
@@ -33,6 +34,7 @@ class Rows:
         self.stages = reduction.stages(region)
         self.states = reduction.state_size(region.group.reductions)
         self.writes_rows = reduction.writes_rows(region)
+        self.writes_last = writes_last(region)
         self.bytes = sum(access.bytes for access in region.accesses)
         self.read_share = sum(access.bytes for access in region.accesses if not access.is_write) / self.bytes
         self.is_count_fixed = isinstance(region.extent(region.kept), int)
@@ -78,12 +80,14 @@ class Rows:
         padding = (
             steps * pieces * lanes * unroll / self.length * (tiles * rows / self.count if self.is_count_fixed else 1)
         )
-        sweeps = len(self.stages) + self.writes_rows
+        sweeps = len(self.stages) + self.writes_last
         overhead += self._instructions(config, threads_along_row, crosses_warps, steps)
         overhead += self._idleness(tiles * pieces, elements) * (steps > 1)
         if pieces > 1:
             overhead += 8 * self.count * pieces * self.states * 4 / self.bytes
         if config.pieces > 1:
+            # Each writing block merges all the pieces of its rows.
+            overhead += max(self.count * pieces**2 * self.states * 4 / self.bytes - 0.5, 0) * self.writes_last / 2
             overhead += 0.02 * max(math.log2(tiles * pieces / region.target.multiprocessors / 8), 0)
         rereads = 0 if config.lag or steps * pieces == 1 else (sweeps - 1) * self.read_share
         stays_cached = pieces == 1 and rows * self.length * region.target.multiprocessors * 32 < region.target.l2_bytes

@@ -7,7 +7,7 @@ import itertools
 from dnnc.ir.dtypes import F32
 from dnnc.ir.reductions import state_dtypes
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import cost, staged
+from dnnc.lowering.schedules import cost, phasing, staged
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
 from dnnc.lowering.schedules.reducing import Rows
 from dnnc.lowering.schedules.walk import ragged_start
@@ -19,6 +19,7 @@ _BEST_LAG_BYTES = 6 << 20
 
 
 def configs(region: Region) -> Estimates:
+    yield from phasing.configs(region)
     rows = Rows(region)
     leader = region.leader
     itemsize = leader.buffer.dtype.itemsize
@@ -60,7 +61,7 @@ def configs(region: Region) -> Estimates:
             for config in rows.splits(Config("row", warps, (count, lanes), (unroll,))):
                 yield estimate(config)
 
-    can_lag = len(rows.stages) == 1 and rows.writes_rows
+    can_lag = len(rows.stages) == 1 and rows.writes_last
     if can_lag and all(dtype is F32 for element in rows.stages[0] for dtype in state_dtypes(element.reduce)):
         for (lanes, unroll), warps, megabytes in itertools.product(_LAGGED_PIECES, (4, 8), (1, 4, 6, 8)):
             piece = lanes * unroll

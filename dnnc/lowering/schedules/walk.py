@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Size
+from dnnc.ir.graph import Reduce
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
 from dnnc.lowering.builder import Builder
-from dnnc.lowering.kernel import Axes, Axis, in_order
+from dnnc.lowering.kernel import Axes, Axis, Operand, in_order
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.region import Band, Region
 from dnnc.lowering.schedules.cover import Cover
@@ -86,9 +87,17 @@ class Walk:
         ]
 
     def accumulate(
-        self, elements: Sequence[Element], rows: Axes, state_at: Callable[[Element, Size], State]
+        self,
+        elements: Sequence[Element],
+        rows: Axes,
+        state_at: Callable[[Element, Size], State],
+        are_single: bool = False,
+        visit: Callable[[Sequence[Chunk]], None] = lambda _: None,
     ) -> dict[Element, State]:
-        """The states of reductions over the whole walk, for a tile of rows."""
+        """The states of reductions over the whole walk, for a tile of rows.
+
+        If the states at its positions `are_single` elements', all rows have one count. `visit` follows each step.
+        """
         builder = self.builder
 
         def partials(element: Element, chunks: Sequence[Chunk]) -> list[Partial]:
@@ -97,18 +106,40 @@ class Walk:
         if self.is_resident:
             gathered = {element: partials(element, self.chunks(0)) for element in elements}
         else:
-            axes = in_order({*rows, self.axis} if self.axis else rows)
+            along = (self.axis,) if self.axis else ()
+            axes, counted = in_order({*rows, *along}), along if are_single else None
             initial = [part for element in elements for part in monoids.empty_state(element.reduce)]
-            carried = [value for element in elements for value in monoids.accumulators(element.reduce, axes)]
+            carried = [value for element in elements for value in monoids.accumulators(element.reduce, axes, counted)]
             with builder.loop(self.steps, initial, carried) as (step, loop):
                 for element, running in monoids.deal(elements, loop.carried):
                     # Each lane keeps its own state until the loop ends.
                     fresh = [replace(partial, axis=None) for partial in partials(element, self.chunks(step))]
                     loop.following += monoids.combine(builder, element.reduce, [Partial(running), *fresh])
+                visit(self.chunks(step))
             gathered = {
                 e: [Partial(state, None, self.axis)] for e, state in monoids.deal(elements, builder.results(loop))
             }
-        return {e: monoids.combine(builder, e.reduce, gathered[e] + partials(e, self.edges())) for e in elements}
+        states = {}
+        for element in elements:
+            count = self.count(element.reduce) if are_single else None
+            every = gathered[element] + partials(element, self.edges())
+            states[element] = monoids.combine(builder, element.reduce, every, count=count)
+        visit((self.chunks(0) if self.is_resident else []) + self.edges())
+        return states
+
+    def count(self, node: Reduce) -> Operand | None:
+        """How many positions it has, if the reduction needs that and a formula gives it."""
+        builder, cover = self.builder, self.cover
+        if node.monoid != "moments" or (self.pieces != 1 and (cover.lines != 1 or self.ragged)):
+            return None
+        total = builder.index(cover.length * cover.lines, "count")
+        if self.pieces != 1:
+            step = cover.lanes * self.unroll
+            rounds, rest = cover.length // (step * self.pieces), cover.length % (step * self.pieces)
+            last = builder.apply("max", builder.index(rest - self.piece * step), builder.index(0))
+            last = builder.apply("min", last, builder.index(step))
+            total = builder.apply("add", builder.index(rounds * step), last, name="count")
+        return builder.apply("cast", total, dtype=node.dtype, name="count")
 
     def _vectors(self) -> tuple[Size, Size, Size, int]:
         """The row's start, where its whole vectors begin and end, and their width."""
