@@ -1,6 +1,6 @@
 """Joins groups that walk the same large tensor, so that it is read once.
 
-Two with the same rows become one plain group, and so do a pointwise one and a reduction of its result. One that keeps
+Two with the same rows become one plain group, and so do a pointwise one and a reduction. One that keeps
 other axes becomes a guest: a column sum beside row sums, or sums for each channel under sums over a group of channels.
 """
 
@@ -87,15 +87,15 @@ def _names(index: Shape, wanted: Shape) -> dict[Index, Index] | None:
 
 
 def _as_one(first: Group, second: Group) -> Group | None:
-    handed = _handed(first, second)
-    if len(second.spaces) != 1 or not second.reductions:
-        return None
-    if first.spaces:
-        fits = first.spaces == second.spaces and not handed and _only_reduces(first) == _only_reduces(second)
+    handed, (other, reducing) = _handed(first, second), sorted((first, second), key=lambda group: len(group.spaces))
+    if other.spaces:
+        fits = other.spaces == reducing.spaces and not handed and _only_reduces(other) == _only_reduces(reducing)
     else:
-        fits = bool(handed) and handed <= set(first.writes) and _only_reduces(second)
+        fits = _only_reduces(reducing) and (not handed or (other is first and handed <= set(first.writes)))
+    if not fits or len(reducing.spaces) != 1:
+        return None
     reductions = list(dict.fromkeys(first.reductions + second.reductions))
-    return replace(_together(first, second), reductions=reductions) if fits else None
+    return replace(_together(first, second), kept=reducing.kept, spaces=reducing.spaces, reductions=reductions)
 
 
 def _as_guest(first: Group, second: Group) -> Group | None:

@@ -43,7 +43,7 @@ class Phased(Config):
 
 class _Lanes(Region):
     def _may_divide(self, access: Access) -> bool:
-        return access.elements * 4 <= self.leader.elements
+        return access.elements * 4 <= max(other.elements for other in self.accesses)
 
 
 class Phases:
