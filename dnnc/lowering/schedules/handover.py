@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from dnnc.ir.expr import Shape, Size
 from dnnc.ir.groups import Element
@@ -31,11 +31,21 @@ class Handover:
     def get(self, builder: Builder, element: Element, point: Point, piece: Size = 0) -> State:
         return tuple(builder.load(builder.address(x, self._index(point, piece))) for x in self.buffers[element])
 
-    def merged(self, builder: Builder, point: Point, rows: Axes, axis: Axis | None) -> dict[Element, State]:
-        """The states of reductions over all the pieces, which `axis` runs along."""
+    def merged(
+        self,
+        builder: Builder,
+        point: Point,
+        rows: Axes,
+        axis: Axis | None,
+        rest: Callable[[Element, Size], State] = lambda *_: (),
+    ) -> dict[Element, State]:
+        """The states of reductions over all the pieces, which `axis` runs along. `rest` has the parts left out."""
+
+        def state_at(element: Element, piece: Size) -> State:
+            return self.get(builder, element, point, piece) + rest(element, piece)
+
         walk = Walk(builder, Cover(axis.size if axis else 1, self.pieces), axis)
-        elements: Sequence[Element] = list(self.buffers)
-        return walk.accumulate(elements, rows, lambda element, piece: self.get(builder, element, point, piece))
+        return walk.accumulate(list(self.buffers), rows, state_at)
 
     def _index(self, point: Point, piece: Size) -> Shape:
         return piece, *(point[axis] for axis in self.axes)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import S32
@@ -20,7 +21,7 @@ from dnnc.ir.graph import Const, operand_index
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
 from dnnc.lowering.kernel import Kernel, joint_axes
-from dnnc.lowering.monoids import Partial
+from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.region import Access, Band, Region
 from dnnc.lowering.schedules.block import MERGE_TILE, Block, RowTile, covers, lift, stages, writes_last
 from dnnc.lowering.schedules.config import Config
@@ -109,7 +110,7 @@ class _Nest:
     def in_turn(self) -> list[Kernel]:
         """Blocks follow memory, and write in the opposite order, to begin with what is still in the cache."""
         config, lanes = self.config, self.phases.lanes
-        first, second, third = (Block(lanes, config) for _ in range(3))
+        first, second, third = (self._block() for _ in range(3))
         abreast = expr.ceildiv(lanes.extent(lanes.kept[-1:]), config.lanes[0]) if config.schedule == "column" else 1
 
         def tile(block: Block, pieces: Size, is_reversed: bool) -> tuple[RowTile, Size]:
@@ -129,7 +130,7 @@ class _Nest:
 
     def lagged(self) -> Kernel:
         """A turn's tickets measure a cohort, write an earlier one, and merge the first. Each waits for lower ones."""
-        config, block = self.config, Block(self.phases.lanes, self.config)
+        config, block = self.config, self._block()
         builder, span = block.builder, self.phases.cohort(config)
         assert span is not None
         tiles, rows = span // config.lanes[0], span // self.phases.width
@@ -178,10 +179,22 @@ class _Nest:
         dispatch(ticket % jobs, [(measure, pieces), (merge, merging), (write, pieces)])
         return builder.finish(f"{self.name}_lagged", turns * jobs, config.warps)
 
+    def _block(self) -> Block:
+        """Moments are not walked as ragged rows, whose pieces' counts would depend on where they start."""
+        reductions = (self.region.group.guest or self.region.group).reductions
+        return Block(self.phases.lanes, self.config, all(x.reduce.monoid != "moments" for x in reductions))
+
     def _measure(self, block: Block, rows: RowTile) -> None:
         group, lanes = self.region.group.guest or self.region.group, self.phases.lanes
         states = block.accumulate(group, group.reductions, rows, self.phases.space)
+        states = {x: state[: len(state) - len(self._count(block, x, rows.piece))] for x, state in states.items()}
         self.partials.put(block.builder, states, lanes.point_at(lanes.kept, rows.index), rows.piece)
+
+    def _count(self, block: Block, reduction: Element, piece: Size) -> State:
+        """That of a piece's moments need not go through memory, if a formula gives it."""
+        (band,) = self.phases.lanes.spaces.values()
+        count = block.walk(RowTile(0, piece, self.partials.pieces), band).count(reduction.reduce)
+        return (count,) if count else ()
 
     def _merge(self, block: Block, first: Size) -> None:
         region, phases, builder, emitter = self.region, self.phases, block.builder, block.emitter
@@ -195,12 +208,12 @@ class _Nest:
         for band in (phases.inner, *(space for space in group.spaces.values() if len(space) == len(phases.inner))):
             point |= region.positions(band, inner)
 
-        def across(element: Element, state: monoids.State) -> monoids.State:
-            partial = Partial(state, builder.valid(inner), inner_axis)
-            return monoids.combine(builder, element.reduce, [partial]) if phases.inner else state
+        def across(element: Element, state: State) -> State:
+            lanes = Partial(state, builder.valid(inner), inner_axis)
+            return monoids.combine(builder, element.reduce, [lanes]) if phases.inner else state
 
         tile = joint_axes(map(builder.index, (row, inner)))
-        states = self.partials.merged(builder, point, tile, piece_axis)
+        states = self.partials.merged(builder, point, tile, piece_axis, partial(self._count, block))
         if guest := group.guest:
             emitter.reduced |= states
             results = {write.node: emitter.value(write, point) for write in guest.writes}
@@ -216,7 +229,9 @@ class _Nest:
     def _write(self, block: Block, rows: RowTile) -> None:
         lanes = self.phases.lanes
         point = lanes.point_at(lanes.kept, rows.index)
+        block.builder.eviction = ""
         block.emitter.reduced |= {x: self.factors.get(block.builder, x, point) for x in self.factors.buffers}
+        block.builder.eviction = "evict_first"
         block.finish(rows)
 
 

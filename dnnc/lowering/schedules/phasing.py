@@ -30,7 +30,7 @@ def configs(region: Region) -> Estimates:
     vector = VECTOR_BYTES // lanes.leader.buffer.dtype.itemsize
     reading = sum(access.buffer.dtype.itemsize for access in lanes.major if not access.is_write)
     moved = sum(access.bytes for access in region.accesses)
-    states = state_size((group.guest or group).reductions)
+    states = sum(min(state_size([x]), 2) for x in (group.guest or group).reductions)
 
     def estimate(config: Phased, pieces: int) -> Estimates:
         scratch = count * pieces * states * 4
@@ -49,7 +49,7 @@ def configs(region: Region) -> Estimates:
         )
         yield config, cost.estimate(lanes, config, footprint)
 
-    for warps, unroll in itertools.product((4, 8), (2, 4, 8, 16)):
+    for warps, unroll in itertools.product((2, 4, 8), (2, 4, 8, 16)):
         tile = warps * 32 * vector
         widths = powers_of_two(4 * vector, min(next_power_of_two(lanes.most(lanes.kept[-1:])), 512))
         for height in widths if is_column else {max(tile // next_power_of_two(length), 1), 1, warps}:
