@@ -12,7 +12,7 @@ from dnnc.ir.expr import Symbol
 from dnnc.lowering import kernel as ir
 from dnnc.lowering import ranges
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import Config, build, compromise, cut
+from dnnc.lowering.schedules import Config, build, compromise, cut, parts
 from dnnc.runtime.compiler import Kernel
 from dnnc.verbose import log
 
@@ -92,7 +92,7 @@ class Stages:
 
     def _lower(self, region: Region, config: Config, sizes: Sizes, device: torch.device) -> list[Stage]:
         if isinstance(config, cut.Cut):
-            return [stage for part in cut.parts(region, config) for stage in self._choose(part, sizes, device)]
+            return [stage for part in parts(region, config) for stage in self._choose(part, sizes, device)]
         # In a chain, each launch overlaps the kernel before. A recurrence waits, to find every multiprocessor free.
         starts_early = self._is_a_chain and region.target.capability >= 90 and not region.recurrence
         return [Stage(region, config, lower(region, config, starts_early))]

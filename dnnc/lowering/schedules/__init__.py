@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from dnnc.lowering.kernel import Kernel
@@ -15,6 +16,7 @@ from dnnc.lowering.schedules import (
     pointwise,
     recurrence,
     reduction,
+    relaid,
     row,
     staged,
     taps,
@@ -25,7 +27,7 @@ from dnnc.lowering.schedules.recurrence import in_order, parallel_scan
 from dnnc.lowering.target import Buffer
 from dnnc.passes.garbage import collecting_later
 
-__all__ = ["Config", "build", "compromise", "estimates", "ranked_configs", "writes_in_place"]
+__all__ = ["Config", "build", "compromise", "estimates", "parts", "ranked_configs", "writes_in_place"]
 
 _BUILDERS = {
     "pointwise": pointwise.build,
@@ -47,8 +49,10 @@ def estimates(region: Region) -> dict[Config, float]:
     """Every legal config with its time, the most promising first. The shape of the computation picks the schedule."""
     if region.recurrence:
         own = recurrence.configs(region)
+    elif region.group.sweep:
+        own = blend.configs(region)
     elif region.matrix:
-        own = (blend if region.group.sweep else contraction).configs(region)
+        own = itertools.chain(contraction.configs(region), relaid.configs(region))
     elif crossed.applies(region):
         own = crossed.configs(region)
     elif taps.applies(region):
@@ -75,8 +79,13 @@ def compromise(least: Region, most: Region) -> Config:
 def build(region: Region, config: Config) -> list[Kernel]:
     """The parts of a cut get the cost model's configs."""
     if isinstance(config, cut.Cut):
-        return [kernel for part in cut.parts(region, config) for kernel in build(part, ranked_configs(part)[0])]
+        return [kernel for part in parts(region, config) for kernel in build(part, ranked_configs(part)[0])]
     return _BUILDERS[config.schedule](region, config)
+
+
+def parts(region: Region, config: cut.Cut) -> list[Region]:
+    """In the order in which they run."""
+    return relaid.parts(region) if isinstance(config, relaid.Relaid) else cut.parts(region, config)
 
 
 def writes_in_place(region: Region, config: Config, output: Buffer, source: Buffer) -> bool:

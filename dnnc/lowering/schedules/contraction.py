@@ -18,15 +18,16 @@ from dnnc.lowering.kernel import Axis, Kernel, Literal, Operand, Value, in_order
 from dnnc.lowering.products import awaited, is_loaded, prepared
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.config import Config
-from dnnc.lowering.schedules.factors import Side, factor_tile
+from dnnc.lowering.schedules.factors import Side, factor_tile, slides
 from dnnc.lowering.schedules.tiling import Tiling, configs
-from dnnc.lowering.target import Buffer
+from dnnc.lowering.target import Buffer, next_power_of_two
 
 __all__ = ["build", "configs"]
 
 _NEIGHBOURING_COLUMNS = 8
 _PACKED_TILE = 2048
 _FINISHED_TILE = 512
+_MOST_UNROLLED_PIECES = 16
 _SLOW_TO_UNROLL = range(5, 64)
 
 _Packed: TypeAlias = Mapping[tuple[Element, int], Buffer]
@@ -41,6 +42,8 @@ def build(region: Region, config: Config) -> list[Kernel]:
             packed[key], kernel = _pack(region, config, product, side)
             kernels.append(kernel)
     block = _Block(region, config)
+    if config.reads_early:
+        block.read_post_operands()
     totals = block.multiply(packed)
     if config.pieces == 1:
         return [*kernels, block.finish(totals, "contraction")]
@@ -75,13 +78,20 @@ def _pack(region: Region, config: Tiling, product: Element, side: int) -> tuple[
 
 
 def _add_up(region: Region, config: Tiling, partials: Mapping[Element, Buffer]) -> Kernel:
-    width = min(config.lanes[2], 128)
-    block = _Block(region, Tiling("contraction", 4, (_FINISHED_TILE // width, 1, width)))
+    """Many pieces are a further axis of the tile."""
+    together = next_power_of_two(config.pieces) if config.pieces > _MOST_UNROLLED_PIECES else 1
+    width = min(config.lanes[2], 128 if together == 1 else 16)
+    height = max(_FINISHED_TILE // width if together == 1 else 4 * _FINISHED_TILE // width // together, 1)
+    block = _Block(region, Tiling("contraction", 4, (height, 1, width)))
     builder, totals = block.builder, {}
+    axis = builder.axis(together, tier=-1)
+    pieces = [builder.variable("piece", builder.lanes(axis), config.pieces)] if axis else range(config.pieces)
     for product, buffer in partials.items():
-        total, *others = (builder.load(builder.address(buffer, (n, *block.index))) for n in range(config.pieces))
+        total, *others = (builder.load(builder.address(buffer, (n, *block.index))) for n in pieces)
         for other in others:
             total = builder.apply("add", total, other, name="total")
+        if axis:
+            total = builder.collapse("add", builder.select(builder.valid(pieces[0]), total, 0), axis, "total")
         totals[product] = total
     return block.finish(totals, "contraction_finish")
 
@@ -106,6 +116,11 @@ class _Block:
         )
         points = (region.point_at(band, at) for band, at in zip(region.matrix, self.index, strict=True))
         self.point = {axis: at for point in points for axis, at in point.items()}
+
+    def read_post_operands(self) -> None:
+        for read in self.region.group.reads:
+            if expr.indices(*read.at) == set(self.region.group.axes):
+                self.emitter.value(read, self.point)
 
     def multiply(self, packed: _Packed) -> dict[Element, Operand]:
         totals: dict[Element, Operand] = {}
@@ -158,7 +173,12 @@ class _Block:
             step = builder.variable("step", step, buffer.shape[1], ())
             return builder.load(builder.address(buffer, (matrix, step, self.index[1 + side], lane)))
         start = step * self.config.lanes[1]
-        position = builder.variable("k", start + lane, depth)
+        count = expr.exact_quotient(depth, self.config.lanes[1])
+        if count and slides(factor, self.emitter.buffers, group.depths[depth]):
+            # Spelt out, a step's tap is seen to be the same for all of its lanes.
+            position = (start := builder.variable("step", step, count) * self.config.lanes[1]) + lane
+        else:
+            position = builder.variable("k", start + lane, depth)
         point = {**self.point, group.depths[depth]: position}
         line = Side(self.index[1 + side], self.starts[side], self.axes[2 * side])
         value = factor_tile(self.emitter, factor, point, line, Side(position, start, self.axes[1]))

@@ -5,14 +5,14 @@ Those move at least four bytes a thread. Any other load in the loop waits behind
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import BF16, F16, S8, S32, U8
 from dnnc.ir.expr import Index, Size, locate
-from dnnc.ir.graph import Iota, Map, at, operand_index
+from dnnc.ir.graph import Iota, Map, Node, View, at, guards_at, operand_index
 from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
 from dnnc.lowering.emitter import Emitter, Point
@@ -33,13 +33,44 @@ def factor_tile(emitter: Emitter, factor: Element, point: Point, line: Side, dep
     for element in parts_of(factor, emitter.buffers):
         if element.node in emitter.buffers:
             value = _from_word(emitter, element, point, depth)
+        elif isinstance(element.node, View):
+            value = _padded(emitter, element, point) if element is factor else None
         else:
             value = _from_bytes(emitter, element, point, (line, depth))
+        if value is not None and element is factor:
+            return value
         if value is not None:
             emitter.reduced[element] = (value,)
     tile = emitter.value(factor, point)
     emitter.reduced.clear()
     return tile
+
+
+def is_zero_filled(node: Node, loaded: Container[Node]) -> bool:
+    """Whether it is only views of a buffer, with zeros for padding."""
+    while isinstance(node, View) and node not in loaded and node.fill == 0:
+        (node,) = node.operands
+    return node in loaded
+
+
+def slides(factor: Element, loaded: Container[Node], depth: Index) -> bool:
+    """Whether its depth runs over the taps of a window."""
+    reads = (part.at for part in parts_of(factor, loaded) if part.node in loaded)
+    return any({depth} < expr.indices(i) for index in reads for i in index)
+
+
+def _padded(emitter: Emitter, factor: Element, point: Point) -> Operand | None:
+    """All the guards become the load's mask, so that the tile need not pass through registers."""
+    node, index, guards = factor.node, locate(factor.at, point), list[Size]()
+    if not is_zero_filled(node, emitter.buffers):
+        return None
+    while isinstance(node, View) and node not in emitter.buffers:
+        guards += guards_at(node, index)
+        node, index = node.operands[0], operand_index(node, node.operands[0], index)
+    if not guards:
+        return None
+    tile = emitter.builder.load(emitter.builder.address(emitter.buffers[node], index, guards))
+    return tile if emitter.builder.load_as_zero(tile, guards) else None
 
 
 def _from_word(emitter: Emitter, read: Element, point: Point, depth: Side) -> Operand | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Index, Shape, Size
@@ -13,8 +14,8 @@ from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
 from dnnc.lowering.products import flops_per_microsecond, is_plain
 from dnnc.lowering.region import Region, stride_along
-from dnnc.lowering.schedules.factors import WORD_BYTES
-from dnnc.lowering.target import SECTOR_BYTES, VECTOR_BYTES
+from dnnc.lowering.schedules.factors import WORD_BYTES, is_zero_filled
+from dnnc.lowering.target import SECTOR_BYTES, VECTOR_BYTES, Buckets, Buffer
 
 WGMMA_ROWS = 64
 
@@ -68,6 +69,38 @@ class Factor:
     """How many such tiles it takes for the scales of their groups to fill a word."""
 
 
+class Lie(NamedTuple):
+    """How a read lies in memory."""
+
+    fastest: Index | None
+    stride: float
+    """Along that, where it is dense; else 1."""
+    alignment: int
+    """Of its stretches, in bytes."""
+
+
+def lie_of(buffer: Buffer, at: Shape, buckets: Buckets) -> Lie:
+    offset, itemsize = buffer.offset(at), buffer.dtype.itemsize
+    strides = {i: stride_along(offset, i, buckets) for i in sorted(expr.indices(offset), key=str)}
+    fastest = min(strides, key=lambda axis: strides[axis] or math.inf, default=None)
+    if fastest is None or not (0 < strides[fastest] <= 1 and buffer.aligned):
+        return Lie(fastest, 1, itemsize)
+    run = math.gcd(expr.content(expr.substitute(offset, {fastest: 0})), _LINE_BYTES // itemsize)
+    # An axis that is divided, as a window's depth is, may jump inside a run.
+    while run > 1 and strides[fastest] == 1 and expr.has_digits(offset):
+        lane = expr.of(Index("lane", run))
+        (starts,) = expr.locate([offset], {fastest: expr.of(fastest) * run + lane})
+        if expr.indices(starts - lane).isdisjoint(expr.indices(lane)) and expr.content(starts - lane) % run == 0:
+            break
+        run //= 2
+    return Lie(fastest, strides[fastest], run * itemsize)
+
+
+def copy_microseconds(moved: float) -> float:
+    """Of a kernel ahead that reads and writes so many bytes."""
+    return _LAUNCH_US + moved / _PACKED_BYTES_PER_US
+
+
 class Problem:
     """A region's products, at the largest sizes in its buckets."""
 
@@ -82,6 +115,9 @@ class Problem:
         self.rate = min(map(flops_per_microsecond, self.dots)) / (1 if region.target.has_wide_products else 2)
         self.moved = sum(access.bytes for access in region.accesses)
         self.written = sum(access.bytes for access in region.accesses if access.is_write)
+        whole = (read.node for read in region.group.reads if expr.indices(*read.at) == set(region.group.axes))
+        self.post_bytes = sum(node.dtype.itemsize for node in whole)
+        """What the post-ops read for each element."""
         self.factors = cache(self._factors)
 
     def _factors(self, depth: int) -> list[Factor]:
@@ -98,19 +134,16 @@ class Problem:
         for node, at in parts_of(group.factors(product)[side], loaded):
             varies = lane in expr.indices(*(expr.substitute(i, in_steps) for i in at))
             if node not in loaded:
-                is_op = isinstance(node, Map) or (isinstance(node, View) and bool(node.guards))
+                is_op = isinstance(node, Map) or (
+                    isinstance(node, View) and bool(node.guards) and not is_zero_filled(node, loaded)
+                )
                 is_cast = isinstance(node, Map) and node.op == "cast"
                 factor.ops += is_op / (1 if varies else depth) / (4 if is_cast else 1)
             elif varies:
-                buffer = region.buffers[node]
-                offset, itemsize = buffer.offset(at), buffer.dtype.itemsize
-                strides = {i: stride_along(offset, i, region.buckets) for i in sorted(expr.indices(offset), key=str)}
-                fastest, stride = min(strides.items(), key=lambda item: item[1], default=(axis, 0))
-                is_dense = 0 < stride <= 1 and buffer.aligned
-                starts = expr.content(expr.substitute(offset, {fastest: 0})) if is_dense else 1
-                factor.loaded += depth * itemsize * (stride if is_dense else 1)
-                factor.alignment = math.gcd(factor.alignment, starts * itemsize)
-                factor.is_along_depth &= fastest == axis
+                lie = lie_of(region.buffers[node], at, region.buckets)
+                factor.loaded += depth * node.dtype.itemsize * lie.stride
+                factor.alignment = math.gcd(factor.alignment, lie.alignment)
+                factor.is_along_depth &= lie.fastest in (axis, None)
             elif axis in expr.indices(*at):
                 factor.loaded += max(node.dtype.itemsize, WORD_BYTES)
                 runs = (n for n in (1, 2, 4) if _bytes_between(region, node, at, axis, n * depth) >= WORD_BYTES)
@@ -135,7 +168,7 @@ class Block:
         moved = (
             problem.stack * problem.sides[x.side] * problem.depth / self.depth * (x.loaded + x.size) for x in stored
         )
-        self.packing = sum(_LAUNCH_US + size / _PACKED_BYTES_PER_US for size in moved)
+        self.packing = sum(map(copy_microseconds, moved))
         self.factors = [
             (Factor(x.side, x.size, x.size) if x in stored else x, sides[x.side]) for x in problem.factors(self.depth)
         ]

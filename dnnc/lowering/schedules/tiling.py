@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from dnnc.lowering.products import LEAST_TILE, least_depth
@@ -15,7 +15,7 @@ from dnnc.lowering.schedules.product_cost import WGMMA_ROWS, Block, Factor, Prob
 from dnnc.lowering.target import next_power_of_two
 
 _SHORTEST_PIECE = 128
-_MOST_PIECES = 66
+_MOST_PIECES = 264
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Tiling(Config):
     """Whether the right factor is the first operand of the tensor cores: the one that may come from registers."""
     packed: tuple[int, ...] = ()
     """The factors, 0 for the left and 1 for the right, that a kernel ahead writes as tensor cores take them."""
+    reads_early: bool = False
+    """Whether the post-ops' large operands are loaded ahead of the loop."""
 
     @property
     def run(self) -> int:
@@ -33,7 +35,9 @@ class Tiling(Config):
 
     def __str__(self) -> str:
         packed = [f"packed={','.join(('left', 'right')[side] for side in self.packed)}"] * bool(self.packed)
-        return " ".join([super().__str__(), *["transposed"] * self.is_transposed, *packed])
+        return " ".join(
+            [super().__str__(), *["transposed"] * self.is_transposed, *packed, *["early"] * self.reads_early]
+        )
 
 
 def configs(region: Region) -> Estimates:
@@ -49,7 +53,9 @@ def configs(region: Region) -> Estimates:
                 fills = (n * region.target.multiprocessors // block.count for n in range(4))
                 for pieces in {max(min(fill, most), 1) for fill in fills}:
                     config = make(unroll=(run,) * (run > 1), pieces=pieces, stages=stages)
-                    yield config, block.microseconds(run, stages, pieces)
+                    yield config, (time := block.microseconds(run, stages, pieces))
+                    if pieces == 1 and problem.post_bytes:
+                        yield replace(config, reads_early=True), time * 1.01
 
 
 def _tiles(problem: Problem) -> Iterator[tuple[tuple[int, int, int], int, bool, tuple[int, ...]]]:
