@@ -305,7 +305,7 @@ class _Printer:
     def load(self, op: ir.Load) -> str:
         pointer, options = self.access(op.address, len(op.results), op.eviction)
         if op.address.mask and not self.kernel.zero_filled.isdisjoint(op.results):
-            options += ", other=0"
+            options += ", other=0.0" if op.results[0].dtype.is_float else ", other=0"
         text = f"receive({pointer}{options or ', True'})" if op.waits else f"tl.load({pointer}{options})"
         return f"{', '.join(map(self.text, op.results))} = {f'unstack({text})' if len(op.results) > 1 else text}"
 

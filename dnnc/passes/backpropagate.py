@@ -122,7 +122,7 @@ def _through_time(
     stored = dict(zip(kept, history, strict=True))
     stacker = Stacker([*sequences.items(), *(_widened(stored) | stored).items()], scan.steps)
     gradients: dict[Node, Node] = dict(zip(carried, finals, strict=True))
-    gradients |= {x: stacker.stack(per_step[x]) for x in inputs[: scan.sequences] if x in per_step}
+    gradients |= {x: stacker.stack(per_step[x]) for x in inputs[: scan.sequences] if x in found}
     gradients |= {w: stacker.total(per_step[w]) for w in inputs[first_weight:] if w in per_step}
     return [gradients.get(x) for x in inputs]
 
