@@ -10,9 +10,18 @@ import math
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Index
+from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import cost, pointwise
-from dnnc.lowering.schedules.config import Estimates
+from dnnc.lowering.schedules.config import Config, Estimates
+
+
+def applies(region: Region) -> bool:
+    return not region.sliding.isdisjoint(region.kept)
+
+
+def build(region: Region, config: Config) -> list[Kernel]:
+    return pointwise.build(region, config)
 
 
 def configs(region: Region) -> Estimates:
