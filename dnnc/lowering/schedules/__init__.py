@@ -31,7 +31,7 @@ __all__ = ["Config", "build", "compromise", "estimates", "parts", "ranked_config
 
 _BUILDERS = {
     "pointwise": pointwise.build,
-    "window": pointwise.build,
+    "window": window.build,
     "row": reduction.build,
     "staged": staged.build,
     "column": reduction.build,
@@ -60,7 +60,7 @@ def estimates(region: Region) -> dict[Config, float]:
     elif region.group.spaces:
         own = (column if reduction.lanes_are_kept(region) else row).configs(region)
     else:
-        own = (window if region.sliding.intersection(region.kept) else pointwise).configs(region)
+        own = (window if window.applies(region) else pointwise).configs(region)
     times = dict(own) | {config: _cut_estimate(region, config) for config in cut.configs(region)}
     return dict(sorted(times.items(), key=lambda item: item[1]))
 
