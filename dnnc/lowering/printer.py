@@ -146,6 +146,10 @@ class _Printer:
             return self.new_tile("full", f"{shape}, {self.text(operand)}, {self.text(operand)}.dtype", axes)
         return self.text(operand) if operand.axes == axes else f"tl.broadcast_to({self.text(operand, axes)}, {shape})"
 
+    def factor(self, operand: Operand, axes: Axes) -> str:
+        own = ir.in_order(axes)
+        return self.filled(operand, own) if own == axes else f"tl.trans({self.filled(operand, own)})"
+
     def block(self, body: Iterable[ir.Op]) -> Iterator[str]:
         for op in body:
             yield from (f"    {line}" for line in self.statement(op))
@@ -216,7 +220,7 @@ class _Printer:
             case ir.Contract():
                 rows, depth, columns = op.axes
                 left, right = (op.left, op.right) if axes == (rows, columns) else (op.right, op.left)
-                arguments = f"{self.filled(left, (axes[0], depth))}, {self.filled(right, (depth, axes[1]))}"
+                arguments = f"{self.factor(left, (axes[0], depth))}, {self.factor(right, (depth, axes[1]))}"
                 options = "" if op.result.dtype is F32 else f", out_dtype={self.type(op.result.dtype)}"
                 if left.dtype.bits >= 32:
                     options += f', input_precision="{"tf32" if op.precision == "tf32" else "ieee"}"'

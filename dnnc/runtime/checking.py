@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from dnnc.ir.dtypes import BOOL, F32, DType
-from dnnc.ir.graph import Dot, Map, Node, Reduce
+from dnnc.ir.graph import Blend, Dot, Map, Node, Reduce
 
 _F32_SLACK = 1e-4
 _F64_SLACK = 1e-11
@@ -33,7 +33,8 @@ class Tolerance:
 
     Integer work is exact. A float may be off by two of its last places, plus f32's share of the values' typical size.
     Where a float is rounded to an integer, or to a narrow type on the way, one next to a tie may go either way, so a
-    few elements may be further off.
+    few elements may be further off. Attention rounds its weights relative to the greatest score so far, which depends
+    on the tiles, so there the share is that of their type.
     """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
@@ -43,6 +44,8 @@ class Tolerance:
         )
         self.exact = not any(node.dtype.is_float for node in nodes)
         self.computes_in_f32 = any(node.dtype is F32 and isinstance(node, Map | Reduce | Dot) for node in nodes)
+        weights = (node.operands[0].dtype for node in nodes if isinstance(node, Blend))
+        self.least_slack = max((2 * torch.finfo(dtype.storage).eps for dtype in weights), default=0)
         self.rounds_on_the_way = any(node in read and not node.dtype.holds(F32) for node in casts)
 
     def error(self, got: torch.Tensor, expected: torch.Tensor, dtype: DType, noise: float = 0) -> float:
@@ -59,7 +62,7 @@ class Tolerance:
         size = expected.abs().nan_to_num(0, posinf=0)
         if dtype.is_float:
             limits = torch.finfo(dtype.storage)
-            slack = _F32_SLACK if self.computes_in_f32 or dtype.bits < 64 else _F64_SLACK
+            slack = max(_F32_SLACK if self.computes_in_f32 or dtype.bits < 64 else _F64_SLACK, self.least_slack)
             allowed = (2 * limits.eps + slack) * size + slack * size.mean() + 2 * limits.eps * limits.tiny + noise
             same = (got == expected.to(dtype.storage).double()) | (got.isnan() & expected.isnan())
         else:

@@ -86,6 +86,10 @@ def test_a_mask_and_a_scale_have_gradients(shape):
     assert_matches(ops.attention, reference, *tensors, rtol=1e-4, atol=1e-5)
 
 
+def test_rounding_by_tiles_passes_the_check():
+    check(compiled("%q: bf16[1, 1, 40, 16], %k: bf16[1, 1, 700, 16]", "%y = attention(%q, %k, %k)"))
+
+
 def test_masked_rows_and_large_offsets():
     q, k, v = operands(queries=3, keys=40)
     mask = torch.zeros_like(q[0, 0, :, :1]).repeat(1, 40)

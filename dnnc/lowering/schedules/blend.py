@@ -17,7 +17,7 @@ from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
 from dnnc.lowering import monoids
 from dnnc.lowering.emitter import Point
-from dnnc.lowering.kernel import Axis, Kernel, Literal, Operand, Value
+from dnnc.lowering.kernel import Kernel, Literal, Operand, Value
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.products import prepared
 from dnnc.lowering.region import Region
@@ -109,11 +109,11 @@ class _Sweep(_Block):
         self.axis, guards = region.group.sweep, vanishing_guards(region.group)
         # The rows with the most to do go first.
         super().__init__(region, config, any(expr.terms(guard).get((self.axis,)) == -1 for guard in guards))
-        self._guards = guards
         self.support = Support(
             self.builder, self.axis, locate(guards, self.point), self.index[1], self.start, config.lanes[0]
         )
-        self._depth_axes: dict[int, Axis] = {}
+        self._depth_axes = {self.column_axis.size: self.column_axis}
+        """So that a tile which is a factor of both kinds of product is loaded once."""
 
     def sweep(self) -> tuple[Sequence[Operand], State]:
         builder, products, lanes = self.builder, self.group.products, self.config.lanes[1]

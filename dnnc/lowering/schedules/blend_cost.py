@@ -10,6 +10,7 @@ from dnnc.ir.graph import Dot
 from dnnc.lowering.products import LEAST_TILE, LOADED_BYTES_PER_US, flops_per_microsecond, is_plain, least_depth
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
+from dnnc.lowering.schedules.factors import is_zero_filled
 from dnnc.lowering.schedules.product_cost import WGMMA_ROWS
 from dnnc.lowering.target import next_power_of_two
 
@@ -58,39 +59,46 @@ class _Problem:
         self.is_plain, self.itemsize = any(map(is_plain, dots)), max(x.operands[0].dtype.itemsize for x in dots)
         self.rate = min(map(flops_per_microsecond, dots)) / (1 if region.target.has_wide_products else 2)
         self.depths = {axis: sum(depth_tiles(scores.dot)) for scores, axis in group.scores.items()}
+        self.both_ways = {x.node for x in group.reads if expr.indices(*x.at) & self.depths.keys()}
+        self.both_ways &= {x.node for x in group.reads if expr.indices(*x.at).intersection(group.matrix[2])}
+        """The buffers that are factors of the scores and of the blends."""
+        factors = [*(group.factors(x)[1] for x in group.products), *(y for x in group.scores for y in group.factors(x))]
+        loaded = {read.node for read in group.reads}
+        self.is_direct = self.itemsize == 2 and all(is_zero_filled(factor.node, loaded) for factor in factors)
+        """Whether the factors go from memory straight to the tensor cores."""
         self.words = max(x.dtype.itemsize for x in dots) // 4
+
+    def is_wgmma(self, config: Config) -> bool:
+        return config.lanes[0] >= WGMMA_ROWS and not self.is_plain and self.region.target.has_wide_products
 
     def tiles(self, config: Config) -> int:
         return self.stack * math.ceil(self.rows / config.lanes[0]) * math.ceil(self.columns / config.lanes[2])
 
     def loaded_bytes(self, config: Config) -> int:
         """In a step."""
-        group, total = self.region.group, 0
+        group, (height, step, width), tiles = self.region.group, config.lanes, dict[object, int]()
         for read in group.reads:
             if group.sweep in (axes := expr.indices(*read.at)):
                 sides = (
-                    n for n, side in zip(config.lanes[::2], group.matrix[1:], strict=True) if axes.intersection(side)
+                    n for n, side in zip((height, width), group.matrix[1:], strict=True) if axes.intersection(side)
                 )
-                depths = (depth for axis, depth in self.depths.items() if axis in axes)
-                total += math.prod((*sides, *depths)) * config.lanes[1] * read.node.dtype.itemsize
-        return total
+                lanes = math.prod((*sides, *(depth for axis, depth in self.depths.items() if axis in axes)))
+                is_shared = lanes == width >= self.columns and read.node in self.both_ways
+                tiles[read.node if is_shared else read] = lanes * step * read.node.dtype.itemsize
+        return sum(tiles.values())
 
     def shared_bytes(self, config: Config) -> int:
         """An upper estimate: the rows' factors, the steps in flight, and the factors that pass through registers."""
         (height, step, width), depth = config.lanes, sum(self.depths.values())
         operands = step * (depth + len(self.region.group.products) * width) * self.itemsize
         loaded = self.loaded_bytes(config)
-        is_direct = self.itemsize == 2 and operands <= loaded < 2 * operands
-        passing = (
-            0 if is_direct and height >= WGMMA_ROWS else operands * (not is_direct) + height * step * self.itemsize
-        )
+        passing = operands * (not self.is_direct) + height * step * self.itemsize * (not self.is_wgmma(config))
         return max(height * depth * self.itemsize + loaded * config.stages + passing, height * width * 4) + 1024
 
     def registers(self, config: Config) -> float:
         (height, step, width), group = config.lanes, self.region.group
         tiles = len(group.products) * width + (len(group.scores) + 0.25) * step
-        is_wgmma = height >= WGMMA_ROWS and not self.is_plain and self.region.target.has_wide_products
-        held = 0 if is_wgmma else sum(self.depths.values()) * self.itemsize / 4
+        held = 0 if self.is_wgmma(config) else sum(self.depths.values()) * self.itemsize / 4
         return height * (tiles * self.words + held) * (2 if self.is_plain else 1) / config.threads + 30
 
     def microseconds(self, config: Config) -> float:
