@@ -1,4 +1,4 @@
-"""Programs of one fused kernel each, at seeded sizes. Every ten cover the schedules."""
+"""Programs of one fused kernel each, at seeded sizes. One of each kind covers the schedules."""
 
 import itertools
 import math
@@ -97,6 +97,15 @@ def affine_scan(draw):
     return parameters, "%y = scan(@cell, inputs = [%a, %b], state = [%h])", AFFINE_CELL.format(t=t, H=h)
 
 
+def attention(draw):
+    length = draw.size(300, 2000)
+    shape = f"{draw.choice(['f16', 'bf16'])}[{draw.size(1, 4)}, 16, {length}, {draw.choice([64, 128])}]"
+    return (
+        f"%q: {shape}, %k: {shape}, %v: {shape}",
+        f"%y = attention(%q, %k, %v, causal = {draw.choice(['true', 'false'])})",
+    )
+
+
 KINDS = {
     "elementwise": elementwise,
     "reorder": reorder,
@@ -108,6 +117,7 @@ KINDS = {
     "matmul": matmul,
     "LSTM cell": lstm,
     "affine scan": affine_scan,
+    "attention": attention,
 }
 
 

@@ -1,6 +1,6 @@
 """Times the tuner, and what it gains, on programs of seeded sizes. Exits 1 if a target is missed.
 
-The first ten are also searched exhaustively. All caches start empty.
+The first of each kind is also searched exhaustively. All caches start empty.
 """
 
 import argparse
