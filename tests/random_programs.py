@@ -1,4 +1,4 @@
-"""Seeded random programs over the streaming primitives and matmul, with odd shapes, layouts and named dims."""
+"""Seeded random programs over all primitives but the recurrent ones, with odd shapes, layouts and named dims."""
 
 import math
 from string import ascii_lowercase
@@ -16,20 +16,21 @@ class RandomProgram:
 
     def __init__(self, random, smooth):
         self.random, self.smooth = random, smooth
-        self.parameters, self.statements, self.shapes, self.dims = [], [], {}, {}
+        self.parameters, self.statements, self.statistics, self.shapes, self.dims = [], [], [], {}, {}
         shape = [random.choice(SIZES) for _ in range(random.randint(1, 5))]
         while math.prod(shape) > 12000:
             shape[random.randrange(len(shape))] = random.choice(SIZES[:4])
         self.named = {size: f"N{size}" for size in shape if size > 1 and random.random() < 0.3}
         latest = self.statement(f"reorder({self.parameter(shape)})", shape)
         for _ in range(random.randint(1, 6)):
-            step = random.choice(
-                [self.unary, self.binary, self.binary, self.reduce, self.softmax, self.lrn, self.view, self.matmul]
-            )
+            plain = [self.unary, self.binary, self.binary, self.reduce, self.softmax, self.lrn, self.view, self.matmul]
+            step = random.choice([*plain, self.slide, self.slide, self.resample, self.norm, self.join, self.attend])
             latest = step(latest if random.random() < 0.8 else random.choice(list(self.shapes)))
         extra = random.sample(list(self.shapes), random.choice([0, 0, 1, 2]))
         results = [self.result(value) if random.random() < 0.7 else value for value in [latest, *extra]]
-        self.text = program(", ".join(self.parameters), "\n  ".join(self.statements), ", ".join(results))
+        self.text = program(
+            ", ".join(self.parameters), "\n  ".join(self.statements), ", ".join(results + self.statistics)
+        )
 
     def layout(self, shape, blocks=True):
         letters = self.random.sample(ascii_lowercase[: len(shape)], len(shape))
@@ -126,6 +127,73 @@ class RandomProgram:
         else:
             target = self.random.sample(shape, len(shape))
             return self.statement(f"reshape({x}, shape = {self.spelt(target)})", target)
-        # A computed size that equals a named one would not be known to, so it gets that name.
-        changed = [*shape[:axis], size, *shape[axis + 1 :]]
-        return self.statement(f"{calls} |> reshape(shape = {self.spelt(changed)})", changed)
+        return self.resized(calls, [*shape[:axis], size, *shape[axis + 1 :]])
+
+    def resized(self, calls, shape):
+        """A computed size that equals a named one would not be known to, so it gets that name."""
+        return self.statement(f"{calls} |> reshape(shape = {self.spelt(shape)})", shape)
+
+    def slide(self, x):
+        choice, shape = self.random.choice, self.shapes[x]
+        if not 3 <= len(shape) <= 5 or shape[1] > 49:
+            return self.unary(x)
+        (batch, channels, *extents), op = shape, choice(["conv", "conv", "deconv", "pool"])
+        kernel, stride = ([choice([1, 2, 3]) for _ in extents] for _ in range(2))
+        padding, dims = [size // 2 for size in kernel], list(zip(extents, kernel, stride, strict=True))
+        sizes = [(n - 1) * s + k - k // 2 if op == "deconv" else (n + k // 2 * 2 - k) // s + 1 for n, k, s in dims]
+        geometry = f"stride = {stride}, padding = {padding}" + ", padding_after = 0" * (op == "deconv")
+        if op == "pool":
+            calls = f"pool({x}, kind = avg_{choice(['in', 'ex'])}clude_padding, kernel = {kernel}, {geometry})"
+            return self.resized(calls, [batch, channels, *sizes])
+        groups = choice([n for n in (1, 1, 2, channels) if channels % n == 0])
+        outputs = groups * choice([1, 2, 3])
+        if batch * outputs * math.prod(sizes) > 30000:
+            return self.unary(x)
+        w = self.parameter([outputs, channels // groups, *kernel])
+        return self.resized(f"{op}({x}, {w}, groups = {groups}, {geometry}) |> mul(0.2)", [batch, outputs, *sizes])
+
+    def resample(self, x):
+        shape = self.shapes[x]
+        if not 3 <= len(shape) <= 5:
+            return self.unary(x)
+        size = [max(round(n * self.random.choice([0.4, 1, 1.3, 2])), 1) for n in shape[2:]]
+        return self.resized(
+            f"resample({x}, size = {size}, kind = {self.random.choice(['nearest', 'linear'])})", shape[:2] + size
+        )
+
+    def norm(self, x):
+        shape = self.shapes[x]
+        op = self.random.choice(["layer_norm", "rms_norm", "batch_norm", "group_norm"][: 2 * len(shape)])
+        scale = self.parameter(shape[-1:] if op in ("layer_norm", "rms_norm") else shape[1:2])
+        groups = self.random.choice([n for n in range(1, 8) if shape[1] % n == 0]) if op == "group_norm" else 0
+        y = self.statement(f"{op}({x}, scale = {scale}, eps = 0.1{f', groups = {groups}' * bool(groups)})", shape)
+        if op != "rms_norm" and self.random.random() < 0.5:
+            self.statements[-1] = self.statements[-1].replace(" =", f", {y}_mean, {y}_variance =", 1)
+            self.statistics.append(f"{y}_{self.random.choice(['mean', 'variance'])}")
+        return y
+
+    def join(self, x):
+        shape = self.shapes[x]
+        axis, count = self.random.randrange(len(shape)), self.random.choice([1, 3, 12])
+        other = [count if dim == axis else size for dim, size in enumerate(shape)]
+        if math.prod(other) > 12000:
+            return self.unary(x)
+        if self.random.random() < 0.5:
+            other[axis] += shape[axis]
+            return self.resized(
+                f"concat({x}, {self.parameter([*shape[:axis], count, *shape[axis + 1 :]])}, axis = {axis})", other
+            )
+        source = self.parameter(
+            [size if dim == axis or self.random.random() < 0.5 else 1 for dim, size in enumerate(other)]
+        )
+        index = f"%v{len(self.statements)}"
+        self.statements.append(f"{index} = abs({source}) |> mul({shape[axis] // 2 + 1}) : s32")
+        return self.resized(f"gather({x}, {index}, axis = {axis})", other)
+
+    def attend(self, x):
+        shape = self.shapes[x]
+        if len(shape) < 2 or shape[-1] > 130 or math.prod(shape[:-1]) > 200:
+            return self.unary(x)
+        length, stack = self.random.choice(SIZES[:12]), [n if self.random.random() < 0.7 else 1 for n in shape[:-2]]
+        keys, values = self.parameter([*stack, shape[-1], length]), self.parameter([*stack, length, shape[-1]])
+        return self.statement(f"matmul({x}, {keys}) |> mul(0.2) |> softmax(axis = -1) |> matmul({values})", shape)
