@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Container, Generator, Mapping, Sequence
 from typing import TypeAlias
@@ -9,7 +10,7 @@ from typing import TypeAlias
 from dnnc.ir import expr
 from dnnc.ir.dtypes import BOOL, S32
 from dnnc.ir.expr import Index, Shape, Size, locate
-from dnnc.ir.graph import Const, Gather, Iota, Map, Node, Pick, Reduce, Scatter, View, at, guards_at, operand_index
+from dnnc.ir.graph import Const, Gather, Iota, Map, Node, Pick, Scatter, View, at, guards_at, operand_index
 from dnnc.ir.groups import Element
 from dnnc.ir.views import replaced
 from dnnc.lowering import monoids
@@ -38,6 +39,8 @@ class Emitter:
         self.holding: Container[Size] = ()
         """Guards that the schedule knows to hold in the current loop."""
         self._known: dict[tuple[Element, int], State] = {}
+        self._zero_with: dict[Operand, Operand] = {}
+        """For a value, another whose zeros it keeps."""
 
     def value(self, element: Element, point: Point) -> Operand:
         placed: dict[Shape, Shape] = {}
@@ -80,6 +83,25 @@ class Emitter:
                 value = self.builder.select(mask, value, 0)
             self.builder.store(self.builder.address(buffer, index, conditions), value, joining)
 
+    def add_term(self, total: State, sum_: Element, taps: Shape, point: Point, conditions: Shape = ()) -> State:
+        """Takes a sum one term further. The term counts only where the conditions hold."""
+        factors = (self.value(factor, point) for factor in self._factors(sum_, taps))
+        return self._added(total, [self._padded(factor, conditions, 0) for factor in factors])
+
+    def sum_in_one_loop(self, window: Element, points: Sequence[Point], looped: int) -> None:
+        """Sums a window at all the points, with a loop over its first axes in which they share their loads."""
+        builder, node = self.builder, window.reduce
+        places = [Element(node, locate(window.at, point)) for point in points]
+        carried = [x for place in places for x in monoids.accumulators(node, builder.axes(*place.at))]
+        outer, initial = node.extents[:looped], monoids.empty_state(node) * len(points)
+        with builder.loop(expr.product(outer), initial, carried, is_rolled=True) as (step, loop):
+            for point, running in zip(points, loop.carried, strict=True):
+                total: State = (running,)
+                for inner in itertools.product(*(range(int(extent)) for extent in node.extents[looped:])):
+                    total = self.add_term(total, window, expr.unflatten(step, outer) + inner, point)
+                loop.following += total
+        self._known |= {(x, builder.scope): (total,) for x, total in zip(places, builder.results(loop), strict=True)}
+
     def _steps(self, element: Element, here: Shape) -> Steps:
         """`element` is in the group's axes, which is how reductions are looked up; `here` is it in the kernel's."""
         builder, (node, index) = self.builder, element
@@ -97,15 +119,16 @@ class Emitter:
                 operands: State = ()
                 for operand in node.operands:
                     operands += yield Element(operand, operand_index(node, operand, index))
-                return (self._scalar(node, operands),)
+                result = self._scalar(node, operands)
+                if (node.op == "cast" or (node.op == "select" and is_zero(operands[2]))) and result not in operands:
+                    self._zero_with[result] = operands[node.op == "select"]
+                return (result,)
             case View():
                 guards = tuple(guard for guard in guards_at(node, here) if guard not in self.holding)
                 if -1 in guards:
                     return (convert(builder, Literal.of(node.fill, node.dtype.arithmetic), node.dtype),)
                 (value,) = yield Element(node.operands[0], operand_index(node, node.operands[0], index))
-                if not guards or (node.fill == 0 and builder.load_as_zero(value, guards)):
-                    return (value,)
-                return (masked(builder, builder.mask(guards), value, node.fill, "padded"),)
+                return (self._padded(value, guards, node.fill),)
             case Gather(operands=(source, positions)):
                 (found,) = yield Element(positions, operand_index(node, positions, index))
                 place, is_inside = self._looked_up(found, source.shape[node.axis])
@@ -114,6 +137,15 @@ class Emitter:
             case Scatter():
                 return (yield Element(node.operands[0], index))
         return (yield from self._contraction(element, here))
+
+    def _padded(self, value: Operand, guards: Shape, fill: float) -> Operand:
+        """`fill` where a guard is negative. A load that is masked there gives zeros for nothing."""
+        source = value
+        while source in self._zero_with:
+            source = self._zero_with[source]
+        if not guards or (fill == 0 and (is_zero(source) or self.builder.load_as_zero(source, guards))):
+            return value
+        return masked(self.builder, self.builder.mask(guards), value, fill, "padded")
 
     def _looked_up(self, found: Operand, extent: Size) -> tuple[Size, Operand]:
         """A variable for a position that is data, and whether that is in range. If it is not, the variable is 0."""
@@ -136,34 +168,51 @@ class Emitter:
 
     def _contraction(self, element: Element, here: Shape) -> Steps:
         """A window. Its last axes are unrolled, so that neighbouring elements share what their windows share."""
-        builder, (node, index) = self.builder, element
-        assert isinstance(node, Reduce)
+        builder, node = self.builder, element.reduce
         extents = [int(extent) for extent in node.extents]
         looped = next(n for n in range(len(extents) + 1) if int(expr.product(extents[n:])) <= MOST_UNROLLED_WINDOW)
 
-        (source,) = node.operands
-        is_weighted = node.monoid == "add" and isinstance(source, Map) and source.op == "mul" and node.dtype.is_float
-
-        def fold(outer: Shape, partials: list[Partial]) -> Steps:
+        def fold(outer: Shape, state: State) -> Steps:
+            partials = [Partial(state)] if state else []
             for inner in itertools.product(*map(range, extents[looped:])):
-                term = Element(source, operand_index(node, source, index, outer + inner))
-                if is_weighted and self._computes(source):
-                    factors: State = ()
-                    for operand in source.operands:
-                        factors += yield Element(operand, operand_index(source, operand, term.at))
-                    if not is_zero(factors[0]):
-                        total = partials.pop().state if partials else ()
-                        partials.append(
-                            Partial((builder.apply("fma" if total else "mul", *factors, *total, name="total"),))
-                        )
-                elif not (is_zero(x := (yield term)[0]) and node.monoid == "add"):
-                    partials.append(Partial(monoids.lift(builder, node, x, expr.flatten(outer + inner, extents))))
+                factors: State = ()
+                for factor in self._factors(element, outer + inner):
+                    factors += yield factor
+                if len(factors) > 1:
+                    total = self._added(partials.pop().state if partials else (), factors)
+                    partials = [Partial(total)] if total else []
+                elif not (is_zero(factors[0]) and node.monoid == "add"):
+                    partials.append(Partial(monoids.lift(builder, node, *factors, expr.flatten(outer + inner, extents))))
+            if node.monoid == "argmax" and not looped:
+                return functools.reduce(self._first_greatest, (partial.state for partial in partials))
             return monoids.combine(builder, node, partials) if partials else monoids.empty_state(node)
 
         if not looped:
-            return (yield from fold((), []))
+            return (yield from fold((), ()))
         tiles = [builder.index(i) for i in here]
         carried = monoids.accumulators(node, joint_axes(tiles))
         with builder.loop(expr.product(extents[:looped]), monoids.empty_state(node), carried) as (step, loop):
-            loop.following = yield from fold(expr.unflatten(step, extents[:looped]), [Partial(loop.carried)])
+            loop.following = yield from fold(expr.unflatten(step, extents[:looped]), loop.carried)
         return builder.results(loop)
+
+    def _factors(self, reduction: Element, taps: Shape) -> list[Element]:
+        """A reduction's term at these taps: as two factors, if a multiply-add can take it."""
+        node, (source,) = reduction.reduce, reduction.node.operands
+        index = operand_index(node, source, reduction.at, taps)
+        is_weighted = node.monoid == "add" and isinstance(source, Map) and source.op == "mul" and node.dtype.is_float
+        if is_weighted and self._computes(source):
+            return [Element(operand, operand_index(source, operand, index)) for operand in source.operands]
+        return [Element(source, index)]
+
+    def _added(self, total: State, factors: Sequence[Operand]) -> State:
+        if is_zero(factors[0]):
+            return total
+        if len(factors) > 1:
+            return (self.builder.apply("fma" if total else "mul", *factors, *total, name="total"),)
+        return (self.builder.apply("add", *total, *factors, name="total"),) if total else (factors[0],)
+
+    def _first_greatest(self, earlier: State, later: State) -> State:
+        """Of two values with their positions. Knowing their order takes half the tests that the monoid needs."""
+        apply, (top, place), (x, position) = self.builder.apply, earlier, later
+        stays = apply("or", apply("le", x, top, dtype=BOOL), apply("ne", top, top, dtype=BOOL), name="stays")
+        return apply("max", top, x, name="top"), apply("select", stays, place, position, name="place")

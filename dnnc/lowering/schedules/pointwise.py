@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Index, Size
+from dnnc.lowering.emitter import Emitter, Point
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Band, Region
 from dnnc.lowering.schedules import cost
@@ -59,7 +60,13 @@ def tilings(region: Region, schedule: str, unroll: tuple[int, ...], overhead: fl
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
-    emitter = region.emitter()
+    return [nest(region, config, region.emitter())]
+
+
+def nest(
+    region: Region, config: Config, emitter: Emitter, prepare: Callable[[Sequence[Point]], None] = lambda _: None
+) -> Kernel:
+    """`prepare` is handed a lane's points before the results are computed at them."""
     builder = emitter.builder
     extents = dict(zip(region.kept, _lane_extents(region, config.unroll), strict=True))
     bands = _bands(region, config.unroll, len(config.lanes))
@@ -81,13 +88,14 @@ def build(region: Region, config: Config) -> list[Kernel]:
         for offsets in itertools.product(*map(range, config.unroll)):
             steps = zip(region.kept, config.unroll, offsets, strict=True)
             points.append(region.point({axis: starts[axis] * run + offset for axis, run, offset in steps}))
+        prepare(points)
         emitter.write(region.writes((), points), builder.validity(*starts.values()))
 
     if len(bands) == 1 and math.prod(config.unroll) == 1:
         with_tail(builder, sizes[0], config.lanes[0], compute)
     else:
         compute(builder.block_id(blocks))
-    return [builder.finish(f"{region.name}_{config.schedule}", blocks, config.warps)]
+    return builder.finish(f"{region.name}_{config.schedule}", blocks, config.warps)
 
 
 def vector_runs(region: Region, axis: Index) -> list[int]:

@@ -12,19 +12,23 @@ from dnnc.ir import expr
 from dnnc.ir.expr import Index
 from dnnc.lowering.kernel import Kernel
 from dnnc.lowering.region import Region
-from dnnc.lowering.schedules import cost, pointwise
+from dnnc.lowering.schedules import cost, patch, pointwise
 from dnnc.lowering.schedules.config import Config, Estimates
 
 
 def applies(region: Region) -> bool:
-    return not region.sliding.isdisjoint(region.kept)
+    return not region.sliding.isdisjoint(region.kept) or patch.applies(region)
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
-    return pointwise.build(region, config)
+    return patch.build(region, config) if isinstance(config, patch.Patch) else pointwise.build(region, config)
 
 
 def configs(region: Region) -> Estimates:
+    return patch.configs(region) if patch.applies(region) else _runs(region)
+
+
+def _runs(region: Region) -> Estimates:
     yield from pointwise.tilings(region, "window", pointwise.unrolled(region, {}), _overhead(region, None, 1))
     for axis in (axis for axis in region.kept if axis in region.sliding):
         # Along the fastest axis a run must be a vector, or neighbouring lanes would not be neighbours in memory.
