@@ -117,8 +117,10 @@ def test_tune_then_bench(command):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.dnn")), ids=lambda path: path.name)
 def test_examples(command, path):
-    dims = " ".join(f"--dim {name}=1" for name in dnnc.load(path).entry.dim_names)
-    assert command(f"run {path} {dims} --check")[0] == 0
+    sizes = {"S": 19, "C": 32, "M": 16, "V": 200}
+    for name, function in dnnc.load(path).items():
+        dims = " ".join(f"--dim {dim}={sizes.get(dim, 1)}" for dim in function.dim_names)
+        assert command(f"run {path} --func {name} {dims} --check")[0] == 0
 
 
 def test_weights_are_not_overwritten(command):
