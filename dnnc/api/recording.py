@@ -164,6 +164,10 @@ class Recorder:
         inner._outermost, inner.switches = self._outermost, self.switches
         return inner
 
+    @property
+    def is_nested(self) -> bool:
+        return self._outermost is not self
+
     def fresh_seed(self) -> StandIn:
         """An s64 scalar that is drawn anew for each call. A nested function captures it like a weight."""
         outermost = self._outermost

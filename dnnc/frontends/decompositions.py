@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,8 +13,6 @@ from dnnc.errors import Error
 
 Tensor = torch.Tensor
 
-_MOST_TAPS = 64
-
 
 @cache
 def decompositions() -> Mapping[Any, Callable[..., Any]]:
@@ -23,8 +20,6 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
 
     aten = torch.ops.aten
     return dict(core_aten_decompositions()) | {
-        aten.avg_pool2d.default: partial(_average_pool, 2),
-        aten.avg_pool3d.default: partial(_average_pool, 3),
         aten.repeat.default: _repeat,
         aten.roll.default: _roll,
         aten.stack.default: lambda parts, dim=0: torch.cat([part.unsqueeze(dim) for part in parts], dim),
@@ -88,43 +83,18 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
 def _chosen(name: str, x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Where `index` points. An index out of range points nowhere."""
     if not -x.dim() <= dim < x.dim() or index.shape != (*x.shape[:dim], 1, *x.shape[dim:][1:]):
-        raise Error(f"dnnc.jit takes {name} only with one index along dim {dim} for each position in the other dims")
+        raise Error(f"{name} takes only one index along dim {dim} for each position in the other dims")
     return torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * len(x.shape[dim:][1:])) == index
 
 
 def _gather(x: Tensor, dim: int, index: Tensor, sparse_grad: bool = False) -> Tensor:
-    return torch.where(_chosen("gather", x, dim, index), x, 0).sum(dim, keepdim=True).to(x.dtype)
+    return torch.where(_chosen("in a cell, gather", x, dim, index), x, 0).sum(dim, keepdim=True).to(x.dtype)
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor):
-        return torch.where(_chosen("scatter", x, dim, index), value[tuple(map(slice, index.shape))], x)
-    return x.masked_fill(_chosen("scatter", x, dim, index), value)
-
-
-def _average_pool(
-    rank: int,
-    x: Tensor,
-    window: Sequence[int],
-    strides: Sequence[int] = (),
-    padding: Sequence[int] = (),
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor: int | None = None,
-) -> Tensor:
-    """A sum of shifted views, which is what PyTorch's local response norm needs."""
-    window, strides = ([*sizes] * (rank // len(sizes)) for sizes in (window, strides or window))
-    if any(padding) or ceil_mode or math.prod(window) > _MOST_TAPS:
-        raise Error(f"dnnc.jit takes average pooling over at most {_MOST_TAPS} values, without padding or ceil_mode")
-    taps = [
-        [slice(tap, extent - size + tap + 1, stride) for tap in range(size)]
-        for extent, size, stride in zip(x.shape[-rank:], window, strides, strict=True)
-    ]
-    if any(extent < size for extent, size in zip(x.shape[-rank:], window, strict=True)):
-        raise Error(f"a window of {window} does not fit in {list(x.shape)}")
-    leading = [slice(None)] * (x.dim() - rank)
-    first, *rest = (_wide(x[*leading, *tap]) for tap in itertools.product(*taps))
-    return (sum(rest, first) / (divisor or math.prod(window))).to(x.dtype)
+        return torch.where(_chosen("under dnnc.jit, scatter", x, dim, index), value[tuple(map(slice, index.shape))], x)
+    return x.masked_fill(_chosen("under dnnc.jit, scatter", x, dim, index), value)
 
 
 def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:

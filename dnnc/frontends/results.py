@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch.utils import _pytree as pytree
 
 from dnnc.errors import Error
@@ -26,9 +27,13 @@ def expected_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
             return _in_miniature(op, args, kwargs)
     metas, options = pytree.tree_map_only(torch.Tensor, _meta, (args, kwargs))
     try:
-        return op(*metas, **{key: "meta" if key == "device" else value for key, value in options.items()})
+        result = op(*metas, **{key: "meta" if key == "device" else value for key, value in options.items()})
     except (RuntimeError, IndexError) as error:
         raise Error(f"{name}: {error}") from None
+    if name == "convolution":  # whose layout only a real device picks
+        formats = {suggest_memory_format(x) for x in metas[:2]} - {torch.contiguous_format}
+        return torch.empty_like(result, memory_format=formats.pop()) if formats else result
+    return result
 
 
 def _in_miniature(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -16,11 +16,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dnnc.ops as ops
 from dnnc.api.recording import ACTIVE, Recorder, StandIn, caller_location
 from dnnc.errors import Error
-from dnnc.frontends.aten import RULES, Rule
+from dnnc.frontends.aten import RULES, WHOLE, Rule
+from dnnc.frontends.aten.norms import NO_UPDATES
 from dnnc.frontends.decompositions import decompositions
 from dnnc.frontends.recurrent_layers import OneStepLayers
 from dnnc.frontends.results import expected_results
 from dnnc.frontends.sampling import DRAWS
+from dnnc.frontends.whole_ops import WholeOps, has_rule
 
 _TAKEN_ON_TRUST = torch.tensor(True, device="cpu")
 """The outcome of PyTorch's checks of values, such as those in `torch.distributions`."""
@@ -32,7 +34,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._decomposing: list[Any] = []
-        self._layers, self._streams = OneStepLayers(), itertools.count()
+        self._modes, self._streams = (OneStepLayers(), WholeOps()), itertools.count()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -40,13 +42,15 @@ class Tracer(TorchDispatchMode):
         return False
 
     def __enter__(self) -> Self:
-        self._layers.__enter__()  # type: ignore[no-untyped-call]
+        for mode in self._modes:
+            mode.__enter__()  # type: ignore[no-untyped-call]
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *failure: Any) -> None:
         super().__exit__(*failure)  # type: ignore[no-untyped-call]
-        self._layers.__exit__(*failure)  # type: ignore[no-untyped-call]
+        for mode in reversed(self._modes):
+            mode.__exit__(*failure)  # type: ignore[no-untyped-call]
 
     @property
     def recorder(self) -> Recorder:
@@ -82,7 +86,7 @@ class Tracer(TorchDispatchMode):
         if name in DRAWS:
             return self._draw(op, args, kwargs)
         # In inference mode, composite ops such as max(a, b) arrive whole.
-        if name not in RULES or op._can_decompose():
+        if not has_rule(name) or (op._can_decompose() and name not in WHOLE):
             return self._decompose(op, args, kwargs)
         return self._apply(RULES[name], op, args, kwargs)
 
@@ -127,6 +131,8 @@ class Tracer(TorchDispatchMode):
         name, target = op.overloadpacket.__name__, args[0]
         plain = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), op._overloadname, None)
         is_known = name in DRAWS or (name.endswith("_") and plain is not None)
+        if isinstance(target, torch.Tensor) and not isinstance(target, StandIn):
+            raise Error(NO_UPDATES)
         if not is_known or not isinstance(target, StandIn) or target.is_aliased:
             raise Error(
                 f"a jitted function may change in place only what it made and has no view of, unlike {name} here"

@@ -129,10 +129,8 @@ def test_out_and_nesting():
     [
         (lambda x: x if x.sum() > 0 else -x, "use torch.where"),
         (lambda x: x.cumsum(0), "cannot compile aten.cumsum"),
-        (lambda x: F.avg_pool2d(x[None], 2, padding=1), "without padding"),
-        (lambda x: F.avg_pool2d(x[None], 7), "does not fit"),
         (lambda x: x.repeat(2), "a count for each"),
-        (lambda x: x.gather(1, x.long()), "one index along dim 1"),
+        (lambda x: x.scatter(1, x.long(), 0), "one index along dim 1"),
         (lambda x: torch.gru(x[:, None], x[:1, None], [x, x], False, 1, 0, False, False, False), "one step only"),
         (lambda x: x.add_(1), "in place"),
         (lambda x: (x * 2)[0].add_(1), "in place"),
