@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,8 +42,8 @@ def _group_norm(
     return ops.group_norm(x, groups, weight, bias, eps)[0]
 
 
-@whole_rule_for("batch_norm")
-def _batch_norm(
+def _with_statistics(
+    per_sample: bool,
     x: Tensor,
     weight: Any,
     bias: Any,
@@ -56,22 +57,10 @@ def _batch_norm(
 ) -> Any:
     if measures and (mean is not None or variance is not None):
         raise Error(NO_UPDATES)
+    if measures and per_sample:
+        return ops.group_norm(x, x.shape[1], weight, bias, eps)[0]
     return ops.batch_norm(x, weight, bias, mean, variance, eps)[0]
 
 
-@whole_rule_for("instance_norm")
-def _instance_norm(
-    x: Tensor,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    variance: Any,
-    measures: bool,
-    momentum: float,
-    eps: float,
-    *_: Any,
-    to: Tensor,
-) -> Any:
-    if measures and mean is None and variance is None:
-        return _group_norm(x, x.shape[1], weight, bias, eps, to=to)
-    return _batch_norm(x, weight, bias, mean, variance, measures, momentum, eps, to=to)
+whole_rule_for("batch_norm")(partial(_with_statistics, False))
+whole_rule_for("instance_norm")(partial(_with_statistics, True))
