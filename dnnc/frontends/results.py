@@ -28,7 +28,7 @@ def expected_results(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     metas, options = pytree.tree_map_only(torch.Tensor, _meta, (args, kwargs))
     try:
         result = op(*metas, **{key: "meta" if key == "device" else value for key, value in options.items()})
-    except (RuntimeError, IndexError) as error:
+    except (RuntimeError, IndexError, TypeError) as error:
         raise Error(f"{name}: {error}") from None
     if name == "convolution":  # whose layout only a real device picks
         formats = {suggest_memory_format(x) for x in metas[:2]} - {torch.contiguous_format}
