@@ -248,7 +248,7 @@ def test_copies_pickles_and_no_steps():
         (lambda x, h: h - h.mean(0), r"a reduction in a cell must keep the rows .*\n.*h.mean"),
         (lambda x, h: h @ h.T @ h, r"a product in a cell must keep the rows .*\n.*h @ h.T"),
         (lambda x, h: h.roll(1, 0), r"a view in a cell must keep the rows .*\n.*h.roll"),
-        (lambda x, h: F.embedding(h.argmax(1), h), r"cannot compile aten.embedding.*\n.*h.argmax"),
+        (lambda x, h: F.embedding(h.argmax(1), h), r"may gather only from its inputs.*\n.*h.argmax"),
         (lambda x, h: (h, h), "structure and shapes"),
     ],
 )

@@ -62,10 +62,11 @@ class BatchMover:
             if node not in self._places and any(operand in self._places for operand in node.operands):
                 try:
                     self._places[node], self._moved[node] = self._move(node)
-                except MixedRows:
+                except MixedRows as error:
                     kind, tainted = _KINDS.get(type(node), "an op"), dependents(nodes, [node])
                     values = tuple(x.name for x in nodes if x in tainted)
-                    raise MixedRows(f"{kind} in a cell must keep the rows of the batch apart", values) from None
+                    mixing = f"{kind} in a cell must keep the rows of the batch apart"
+                    raise MixedRows(error.message if isinstance(node, Gather) else mixing, values) from None
         return self._places.get(root)
 
     def moved(self, node: Node, place: Place) -> Node:
@@ -79,7 +80,7 @@ class BatchMover:
         if isinstance(node, Scan):
             raise Error("a cell may not hold another scan")
         if isinstance(node, Gather):
-            raise Error("a cell may gather only from its inputs and weights, and by them")
+            raise MixedRows("a cell may gather only from its inputs and weights, and by them")
         if isinstance(node, Dot) and (other := self._other_form(node)):
             place = self.place_of(other)
             assert place is not None
