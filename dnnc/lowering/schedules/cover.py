@@ -38,13 +38,14 @@ class Cover:
 
     def position(self, builder: Builder, name: str, tile: Size, axis: Axis | None) -> Size:
         """The row-major positions in the band that a tile's lanes have."""
+        return self.at(builder, name, tile, builder.lanes(axis))
+
+    def at(self, builder: Builder, name: str, tile: Size, lane: Size) -> Size:
         if self.lines == 1:
-            return builder.variable(name, tile * self.lanes + builder.lanes(axis), self.length)
+            return builder.variable(name, tile * self.lanes + lane, self.length)
         per_line = expr.ceildiv(self.length, self.lanes)
         line = builder.variable("line", tile // per_line, self.lines)
-        return line * self.length + builder.variable(
-            name, tile % per_line * self.lanes + builder.lanes(axis), self.length
-        )
+        return line * self.length + builder.variable(name, tile % per_line * self.lanes + lane, self.length)
 
 
 def divides_each_element(band: Band) -> bool:

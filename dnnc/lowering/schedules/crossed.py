@@ -23,6 +23,9 @@ from dnnc.lowering.schedules.reducing import Rows
 from dnnc.lowering.target import next_power_of_two
 
 _MERGED_COLUMNS = 8
+_BYTES_IN_FLIGHT = 48 << 10
+"""What a multiprocessor must have asked for to keep memory busy."""
+_REGISTERS = 1 << 16
 
 
 def applies(region: Region) -> bool:
@@ -43,28 +46,48 @@ def configs(region: Region) -> Estimates:
 
 
 def _alone(region: Region) -> Estimates:
-    return (pointwise if not region.spaces else column if lanes_are_kept(region) else row).configs(region)
+    if not region.spaces:
+        return pointwise.configs(region)
+    return column.configs(region) if lanes_are_kept(region) else row.configs(region)
 
 
 def _looped(region: Region) -> Estimates:
-    rows = Rows(region.part(region.group.host))
-    states = state_size(region.group.parts[0].reductions)
-    moved = sum(access.bytes for access in region.accesses)
+    """All the blocks run at once, each with some steps' loads on their way into shared memory."""
+    host, target = region.part(region.group.host), region.target
+    rows, states = Rows(host), state_size(region.group.parts[0].reductions)
+    reading = sum(access.buffer.dtype.itemsize for access in region.major if not access.is_write)
     for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (1, 2, 4, 8, 16)):
         for count in rows.row_counts(lanes, unroll, warps, (4, 32)):
-            for resident, depth in itertools.product((8, 12, 16, 24, 32), (1, 2, 3, 4)):
-                blocks = region.target.multiprocessors * max(resident // warps, 1)
-                config = Config("crossed", warps, (count, lanes), (unroll,), blocks, stages=depth)
+            tile = Config("crossed", warps, (count, lanes), (unroll,))
+            elements, steps = count * lanes * unroll, math.ceil(rows.count / count)
+            per_thread = elements / tile.threads
+            columns = per_thread / count if _rows_lie_in_threads(host, tile) else per_thread
+            registers = 40 + 2 * per_thread + (states + 2) * columns
+            for resident, depth in itertools.product((1, 2, 3, 4, 6, 8), (1, 3, 4)):
+                in_flight = resident * max(depth - 1, 1) * elements * reading
+                is_too_many = resident > 1 and resident * tile.threads * registers > _REGISTERS
+                if is_too_many or (depth > 1 and in_flight > 0.8 * target.shared_bytes):
+                    continue
+                blocks = min(target.multiprocessors * resident, steps)
+                share = min(_BYTES_IN_FLIGHT, rows.bytes / target.multiprocessors / 4) / in_flight
+                overhead = 0.3 * max(share - 1, 0) + 0.02 * max(-math.log2(share) - 0.5, 0) + 0.1 * (depth == 1)
+                overhead += 2 * blocks * rows.length * states * 4 / rows.bytes + 0.4 / columns + 0.01 * (unroll - 1)
+                overhead += 0.1 * max(8 / (resident * warps) - 1, 0) + 0.1 * (registers > 200)
                 footprint = cost.Footprint(
-                    reach=cost.reach(rows.region, [(rows.region.kept, count), (rows.band, lanes * unroll)], {}),
-                    elements=count * lanes * unroll,
-                    padding=lanes * unroll / rows.length,
+                    reach=cost.reach(host, [(host.kept, count), (rows.band, lanes * unroll)], {}),
+                    elements=elements,
+                    padding=1 + (lanes * unroll / rows.length - 1) / 4,
                     kernels=2,
-                    overhead=2 * min(blocks, math.ceil(rows.count / count)) * rows.length * states * 4 / moved
-                    + 0.01 * abs(depth - 3)
-                    + 0.01 * abs(resident - 16),
+                    overhead=overhead,
                 )
-                yield config, cost.estimate(rows.region, config, footprint)
+                config = replace(tile, pieces=target.multiprocessors * resident, stages=depth)
+                yield config, cost.estimate(host, config, footprint)
+
+
+def _rows_lie_in_threads(host: Region, config: Config) -> bool:
+    """Whether each thread has a part of every row of a tile."""
+    (band,) = host.spaces.values()
+    return config.lanes[1] >= config.threads * cost.vector_width(host, host.leader, band[-1])
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
@@ -77,8 +100,7 @@ def build(region: Region, config: Config) -> list[Kernel]:
     columns = [at for at, _ in block.walk(block.rows(own), band).chunks(0)]
 
     # Rows that lie in one thread are folded at each step. Those in several wait for the end of the loop.
-    waits = config.lanes[1] < config.threads * cost.vector_width(host, host.leader, band[-1])
-    early, late = (None, block.row_axis) if waits else (block.row_axis, None)
+    early, late = (block.row_axis, None) if _rows_lie_in_threads(host, config) else (None, block.row_axis)
     axes = in_order(axis for axis in (late, block.axes[band]) if axis)
     every: list[Element] = elements * len(columns)
     initial = [part for element in every for part in monoids.empty_state(element.reduce)]

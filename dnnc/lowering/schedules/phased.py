@@ -29,6 +29,7 @@ from dnnc.lowering.schedules.handover import Handover
 from dnnc.lowering.target import Buffer, next_power_of_two
 
 _MOST_INNER = 256
+_LINE_WORDS = 32
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Phases:
             # The innermost axis of the row, if a kept one comes next in memory.
             band = region.spaces[space]
             *outer, kept, last = (region.stride(region.leader, x) for x in (*band[-2:-1], region.kept[-1], *band[-1:]))
-            is_among = bool(outer) and last < kept < outer[0]
+            is_among = bool(outer) and last < kept < outer[0] and region.most(band[-1:]) <= _MOST_INNER
             inner = tuple(region.point_at(band[-1:], 0)) if is_among else ()
         else:
             return None
@@ -136,7 +137,8 @@ class _Nest:
         tiles, rows = span // config.lanes[0], span // self.phases.width
         pieces, merging = tiles * self.steps, rows // config.merged
         turns, jobs = expr.ceildiv(block.tiles, tiles) + config.lag, 2 * pieces + merging
-        counters = replace(Buffer.dense("counter", S32, (turns + config.lag + 1, 2)), zeroed=True)
+        # Each has a cache line to itself, so that polls do not hold up other counters.
+        counters = Buffer("counter", S32, (turns + config.lag + 1, 2), (2 * _LINE_WORDS, _LINE_WORDS), zeroed=True)
         ticket = builder.block_id(turns * jobs, builder.address(counters, (turns + config.lag, 0)))
 
         def tile(cohort: Size, job: Size) -> RowTile:
@@ -147,6 +149,10 @@ class _Nest:
             builder.eviction = "evict_last"
             block.prefetch(own := tile(turn, job))
             builder.eviction = ""
+            if config.split > 1:
+                ahead = job + config.split
+                piece, inner = expr.unflatten(ahead % pieces, (self.steps, tiles))
+                block.announce((turn + ahead // pieces) * tiles + inner, piece)
             self._measure(block, own)
             builder.call("arrive", builder.address(counters, (turn, 0)))
 

@@ -37,6 +37,10 @@ class Rows:
         self.writes_last = writes_last(region)
         self.bytes = sum(access.bytes for access in region.accesses)
         self.read_share = sum(access.bytes for access in region.accesses if not access.is_write) / self.bytes
+        self.has_value_per_run = any(
+            axes.intersection(self.band[:-1]) and self.band[-1] not in axes
+            for axes in (expr.indices(access.offset) for access in region.accesses)
+        )
         self.is_count_fixed = isinstance(region.extent(region.kept), int)
         self.most_lanes = next_power_of_two(self.count) if self.is_count_fixed else 1 << 14
         """Over rows. A run-time count does not limit the tile, so that one kernel serves them all."""
@@ -109,8 +113,12 @@ class Rows:
         # Each fold across threads costs shuffles, and across warps a barrier, once for all the steps.
         folds = self.states * (math.log2(threads) + 6 * crosses_warps) * max(rows * threads / config.threads, 1)
         divisions = not reduction.shows_contiguity(self.region, config)
+        # A value for each run of the last axis is loaded again for each lane, unless tiles keep within runs.
+        regathers = self.has_value_per_run and self.region.most(self.band[-1:]) % lanes != 0
         slow_to_compile = max(per_thread * self.region.ops / 4096 - 1, 0)
-        return 0.08 * folds / (per_thread * steps) + 0.001 * unroll + 0.8 * divisions + slow_to_compile
+        return (
+            0.08 * folds / (per_thread * steps) + 0.001 * unroll + 0.8 * divisions + 0.3 * regathers + slow_to_compile
+        )
 
     def _idleness(self, blocks: int, elements: int) -> float:
         """A block that loops waits for each step's loads, so it takes enough blocks to keep memory busy."""

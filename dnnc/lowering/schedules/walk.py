@@ -135,7 +135,8 @@ class Walk:
         total = builder.index(cover.length * cover.lines, "count")
         if self.pieces != 1:
             step = cover.lanes * self.unroll
-            rounds, rest = cover.length // (step * self.pieces), cover.length % (step * self.pieces)
+            rounds = 0 if self.is_resident else cover.length // (step * self.pieces)
+            rest = cover.length - rounds * step * self.pieces
             last = builder.apply("max", builder.index(rest - self.piece * step), builder.index(0))
             last = builder.apply("min", last, builder.index(step))
             total = builder.apply("add", builder.index(rounds * step), last, name="count")
