@@ -83,6 +83,7 @@ def _names(index: Shape, wanted: Shape) -> dict[Index, Index] | None:
 
     names = dict(zip(axes(index), axes(wanted), strict=False))
     is_alike = all(old.extent == new.extent for old, new in names.items()) and names.keys() == indices(*index)
+    is_alike = is_alike and len(set(names.values())) == len(names)
     return names if is_alike and locate(index, {old: of(new) for old, new in names.items()}) == wanted else None
 
 

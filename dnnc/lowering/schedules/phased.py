@@ -79,7 +79,7 @@ class Phases:
             inner = tuple(region.point_at(band[-1:], 0)) if is_among else ()
         else:
             return None
-        return Phases(region, inner) if len(inner) < len(space) and region.most(inner) <= _MOST_INNER else None
+        return Phases(region, inner) if len(inner) < len(space) and region.most(inner) <= MERGE_TILE else None
 
     def steps(self, config: Config) -> Size:
         (cover,) = covers(self.lanes, config)[1].values()
