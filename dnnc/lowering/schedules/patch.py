@@ -49,20 +49,14 @@ def configs(region: Region) -> Estimates:
     taps = [int(w.extent) for w in windows]
     may_loop = [x.reduce.extents for x in sums(region)] == [tuple(taps)] and math.prod(taps) > 16
     for runs in stencil.patches(moving, fastest, indices, region):
-        for vector, looped, warps, wide in itertools.product(
-            {widest, max(widest // 2, 1), max(widest // 4, 1)}, range(1 + may_loop), (2, 4, 8), (False, True)
-        ):
+        for vector, looped, warps, wide in itertools.product({widest, max(widest // 2, 1), max(widest // 4, 1)}, range(1 + may_loop), (2, 4, 8), (False, True)):
             if wide and (vector == 1 or not weights(region) or region.leader.buffer.dtype.itemsize > 2):
                 continue
             every = runs | {w: int(w.extent) for w in windows[looped:]}
             outputs = math.prod(runs.values())
             loads = sum({read.node: math.prod(stencil.touched(read.at, every)) for read in region.group.reads}.values())
-            if outputs == min(outputs, 4) or (
-                outputs * vector <= 128 and loads * vector <= 420 and outputs * min(math.prod(taps[looped:]), 49) <= 800
-            ):
-                config = Patch(
-                    "window", warps, (32 * warps * vector,), pointwise.unrolled(region, runs), looped=looped, wide=wide
-                )
+            if outputs == min(outputs, 4) or (outputs * vector <= 128 and loads * vector <= 420 and outputs * min(math.prod(taps[looped:]), 49) <= 800):
+                config = Patch("window", warps, (32 * warps * vector,), pointwise.unrolled(region, runs), looped=looped, wide=wide)
                 yield config, loads / outputs * (taps[0] if looped else 1) * (1 + 1 / vector) + outputs * vector / 10
 
 
@@ -118,13 +112,8 @@ def _pack(region: Region, source: Buffer, dim: int, wide: bool) -> tuple[Buffer,
     """Copies it, so that memory runs along `dim`."""
     builder, count = Builder(region.buckets), expr.product(source.shape)
     order = (*(other for other in range(len(source.shape)) if other != dim), dim)
-    packed, blocks = (
-        Buffer.dense("packed", source.dtype.arithmetic if wide else source.dtype, source.shape, order),
-        expr.ceildiv(count, _PACKING_LANES),
-    )
+    packed, blocks = Buffer.dense("packed", source.dtype.arithmetic if wide else source.dtype, source.shape, order), expr.ceildiv(count, _PACKING_LANES)
     position = builder.block_id(blocks) * _PACKING_LANES + builder.lanes(builder.axis(_PACKING_LANES))
     index = expr.unflatten(builder.variable("i", position, count), source.shape)
-    builder.store(
-        builder.address(packed, index), convert(builder, builder.load(builder.address(source, index)), packed.dtype)
-    )
+    builder.store(builder.address(packed, index), convert(builder, builder.load(builder.address(source, index)), packed.dtype))
     return packed, builder.finish(f"{region.name}_window_pack", blocks, _PACKING_LANES // 32)

@@ -64,9 +64,7 @@ def distinct(index: Size, runs: tuple[tuple[Index, int], ...]) -> int:
     return len({expr.substitute(index, dict(point)) for point in itertools.product(*steps)})
 
 
-def patches(
-    axes: Sequence[Index], fastest: Index, indices: Collection[Size], region: Region
-) -> Iterator[dict[Index, int]]:
+def patches(axes: Sequence[Index], fastest: Index, indices: Collection[Size], region: Region) -> Iterator[dict[Index, int]]:
     """A run for each axis. Along the fastest it must be a vector, or neighbouring lanes would not be neighbours."""
     choices = []
     for axis in axes:

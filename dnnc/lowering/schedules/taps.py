@@ -48,24 +48,13 @@ def configs(region: Region) -> Estimates:
         outputs = math.prod(runs.values())
         every = runs | {a: int(a.extent) for a in sums.taps}
         loads = sum(math.prod(stencil.touched(read.at, every)) for read in region.group.reads)
-        for vector, warps, resident, across in itertools.product(
-            {widest, max(widest // 2, 1), max(widest // 4, 1)},
-            (2, 4, 8),
-            (8, 12, 16, 32, 64, 128),
-            (8, 16, 32) if is_column else (1,),
-        ):
+        for vector, warps, resident, across in itertools.product({widest, max(widest // 2, 1), max(widest // 4, 1)}, (2, 4, 8), (8, 12, 16, 32, 64, 128), (8, 16, 32) if is_column else (1,)):
             if outputs == 1 or (taps * vector <= 104 and loads * vector <= 300 and outputs * taps <= 800):
                 lanes = (across * vector, 32 * warps // across)
                 pieces = max(132 * resident // warps * lanes[0] // channels, 1)
                 pieces = min(pieces, math.ceil(region.most(sums.summed) / outputs / lanes[1]))
                 config = Config("taps", warps, lanes, tuple(runs.get(a, 1) for a in sums.summed), pieces)
-                yield (
-                    config,
-                    loads / outputs * (1 + 1 / vector)
-                    + (loads / 2 + taps) * vector / 30
-                    + abs(resident - 32) / 20
-                    + abs(warps - 4) / 10,
-                )
+                yield config, loads / outputs * (1 + 1 / vector) + (loads / 2 + taps) * vector / 30 + abs(resident - 32) / 20 + abs(warps - 4) / 10
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
