@@ -101,7 +101,7 @@ def _as_one(first: Group, second: Group) -> Group | None:
 
 def _as_guest(first: Group, second: Group) -> Group | None:
     for guest, host in ((first, second), (second, first)):
-        if _only_reduces(guest) and host.reductions and not _only_reduces(host):
+        if _only_reduces(guest) and host.kept and host.reductions and not _only_reduces(host):
             inner, handed = tuple(axis for axis in _widest(host) if axis in guest.kept), _handed(first, second)
             if set(guest.kept) == set(_widest(host)):
                 fits = len(host.spaces) == 1 and not handed
