@@ -1,43 +1,100 @@
-"""What a lane's patch of neighbours reads, counted from the index expressions. Windows and taps rank theirs by it."""
+"""The patches of neighbours that a lane may take, and what they cost. Windows over images and taps share this.
+
+Loads are counted from the index expressions, so strides, scales and dilations need no rules of their own.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from dnnc.ir import expr
-from dnnc.ir.dtypes import BF16, F32
 from dnnc.ir.expr import Index, Shape, Size
-from dnnc.ir.graph import Map
-from dnnc.lowering.emitter import Emitter
-from dnnc.lowering.kernel import Operand
-from dnnc.lowering.monoids import State
-from dnnc.lowering.region import Region
-from dnnc.lowering.schedules.cost import padding
+from dnnc.lowering.region import Region, stride_along
+from dnnc.lowering.schedules import cost, pointwise
 from dnnc.lowering.target import VECTOR_BYTES, Buffer
 
-_LONGEST_RUN = 16
+Runs = Mapping[Index, int]
+
+_LONGEST_RUN = 20
 _LONGEST_PERIOD = 8
 _MOST_PADDING = 1.15
+K = dict(ld=2.0, term=1.0, fixed=40.0, rate=30.0, l1=1.0, lat=1.0, p=4.0, halo=0.03, foot=0.01, rag=0.05, r0=16.0, rw=0.5, ra=1.0, op=0.5, dig=10.0, narrow=0.02, w=0.01, tlat=1.0, tnarrow=8.0, epi=10.0, part=1.0, tr=1.0, trw=0.8, tfix=4.0, looplat=0.2, tslow=1.0)
+K |= {'r0': 14.7, 'rw': 0.55, 'ra': 0.4, 'ld': 1.0, 'fixed': 68.4, 'rate': 23.6, 'l1': 0.4, 'lat': 1.06, 'p': 6, 'halo': 0.0275, 'foot': 0.0156, 'rag': 0.113, 'op': 0.215, 'dig': 14.4, 'narrow': 0.00374, 'w': 0.00615}
 
 
-class Widening(Emitter):
-    """Each bf16 is converted by several lanes, so that is worth doing in fewer instructions."""
+@dataclass(frozen=True)
+class Traffic:
+    """Of one thread, for one patch."""
 
-    def __init__(self, region: Region) -> None:
-        plain = region.emitter()
-        super().__init__(plain.builder, plain.buffers)
+    elements: float = 0
+    narrow: float = 0
+    """The elements that have to be converted."""
+    accesses: float = 0
+    """Instructions."""
+    lines: float = 0
+    """The cache lines that its warp asks for."""
+    words: float = 0
+    """Registers, if all were loaded at once."""
 
-    def _scalar(self, node: Map, operands: State) -> Operand:
-        if node.op == "cast" and (operands[0].dtype, node.dtype) == (BF16, F32):
-            return self.builder.apply("widen_bf16", *operands, dtype=F32, name="wide")
-        return super()._scalar(node, operands)
+    def __add__(self, other: Traffic) -> Traffic:
+        return Traffic(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
-def period(axis: Index, indices: Collection[Size]) -> int:
+class Stencil:
+    """Windows move along the `moving` axes, and memory runs along the `fastest`, which may be one of them."""
+
+    def __init__(self, region: Region, indices: Sequence[Size], moving: Sequence[Index], fastest: Index) -> None:
+        self.region, self.moving, self.fastest = region, moving, fastest
+        self.periods = {axis: period(axis, indices) for axis in moving}
+        self.itemsize = max(access.buffer.dtype.itemsize for access in region.major)
+
+    def patches(self) -> Iterator[dict[Index, int]]:
+        """The smallest first."""
+        return (dict(zip(self.moving, runs, strict=True)) for runs in itertools.product(*map(self._runs, self.moving)))
+
+    def vectors(self) -> list[int]:
+        """How many lanes a thread may have."""
+        if self.fastest in self.moving:
+            return [1]
+        widest = math.gcd(expr.content(self.fastest.extent), VECTOR_BYTES // self.itemsize)
+        return sorted({max(widest // n, 1) for n in (1, 2, 4)})
+
+    def traffic(self, buffer: Buffer, index: Shape, runs: Runs, vector: int) -> Traffic:
+        """`runs` also has the extents of the windows that are unrolled."""
+        counts = [_distinct(i, tuple(x for x in runs.items() if x[0] in expr.indices(i))) for i in index]
+        along = math.prod(n for n, i in zip(counts, index, strict=True) if self.fastest in expr.indices(i))
+        rows, size = math.prod(counts) / along, buffer.dtype.itemsize
+        if self.fastest not in expr.indices(*index):
+            along, accesses, pitch = 1, 1.0, 0
+        elif self.fastest in self.moving:
+            pitch, width = self._pitch(buffer, index, runs[self.fastest])
+            accesses = min(pitch, along) / width + math.ceil(0.7 * max(along - pitch, 0))
+        else:
+            along, accesses, pitch = vector, math.ceil(vector * size / VECTOR_BYTES), vector
+        lines, words = accesses * max(pitch * size / 4, 1), max(along * size / 4, accesses)
+        return Traffic(*(rows * n for n in (along, along * (size < 4), accesses, lines, words)))
+
+    def _pitch(self, buffer: Buffer, index: Shape, run: int) -> tuple[int, int]:
+        """How far apart neighbouring lanes are, and how many elements make a vector."""
+        return _pitch(buffer, index, self.fastest, run)
+
+    def _runs(self, axis: Index) -> list[int]:
+        """Whole periods. Along memory they must be vectors, or neighbouring lanes would not be neighbours there."""
+        found, extent = [least := self.periods[axis]], self.region.most([axis])
+        if axis == self.fastest:
+            vectors = pointwise.vector_runs(self.region, axis)
+            return found + [n for n in vectors if n > least and n % least == 0 and n * self.itemsize <= VECTOR_BYTES]
+        for run in sorted(range(least, _LONGEST_RUN + 1, least), key=lambda run: (cost.padding(extent, run), -run)):
+            if cost.padding(extent, run) <= _MOST_PADDING and all(max(run, n) >= 1.25 * min(run, n) for n in found):
+                found.append(run)
+        return sorted(found)
+
+
+def period(axis: Index, indices: Sequence[Size]) -> int:
     """The shortest run in which no index divides a position along the axis; 1 if there is no short one."""
     own = [i for i in indices if axis in expr.indices(i)]
     others: dict[Index, Size] = dict.fromkeys(expr.indices(*own), 0)
@@ -47,33 +104,32 @@ def period(axis: Index, indices: Collection[Size]) -> int:
     return 1
 
 
-def runs(extent: int, period: int) -> list[int]:
-    """Whole periods that fit the extent well, each at least a quarter longer than the one before."""
-    found = [period]
-    fitting = (run for run in range(period, _LONGEST_RUN + 1, period) if padding(extent, run) <= _MOST_PADDING)
-    for run in sorted(fitting, key=lambda run: (padding(extent, run), -run)):
-        if all(max(run, other) >= 1.25 * min(run, other) for other in found):
-            found.append(run)
-    return sorted(found)
+@lru_cache(1 << 8)
+def _pitch(buffer: Buffer, index: Shape, axis: Index, run: int) -> tuple[int, int]:
+    origin: dict[Index, Size] = dict.fromkeys(expr.indices(*index), 0)
+    start, following = (expr.locate(index, origin | {axis: at}) for at in (0, run))
+    pitch = max(abs(expr.content(buffer.offset(following) - buffer.offset(start))), 1)
+    rows = (expr.content(stride) for stride in buffer.strides if stride != 1)
+    return pitch, math.gcd(pitch, VECTOR_BYTES // buffer.dtype.itemsize, *rows) if buffer.aligned else 1
 
 
 @lru_cache(1 << 12)
-def distinct(index: Size, runs: tuple[tuple[Index, int], ...]) -> int:
+def _distinct(index: Size, runs: tuple[tuple[Index, int], ...]) -> int:
     """How many values an index takes in a patch."""
     steps = ([(axis, expr.of(axis) * run + offset) for offset in range(run)] for axis, run in runs)
     return len({expr.substitute(index, dict(point)) for point in itertools.product(*steps)})
 
 
-def patches(axes: Sequence[Index], fastest: Index, indices: Collection[Size], region: Region) -> Iterator[dict[Index, int]]:
-    """A run for each axis. Along the fastest it must be a vector, or neighbouring lanes would not be neighbours."""
-    choices = []
-    for axis in axes:
-        least = period(axis, indices)
-        vectors = [run for run in (2, 4, 8, 16) if expr.content(axis.extent) % run == 0 and run % least == 0]
-        choices.append(sorted({least, *vectors}) if axis == fastest else runs(region.most([axis]), least))
-    return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*choices))
+def resident_threads(registers: float) -> float:
+    """On one multiprocessor."""
+    return min(65536 / registers, 2048)
 
 
-def touched(index: Shape, runs: Mapping[Index, int]) -> list[int]:
-    """How many positions along each dim."""
-    return [distinct(i, tuple(x for x in runs.items() if x[0] in expr.indices(i))) for i in index]
+def together(*times: float) -> float:
+    """Limits that are close to each other all cost something."""
+    return float(sum(time ** K["p"] for time in times) ** (1 / K["p"]))
+
+
+def compile_seconds(accesses: float, operations: float) -> float:
+    """Triton walks the whole kernel for each access."""
+    return 2e-5 * accesses * operations

@@ -14,7 +14,7 @@ from dnnc.ir.expr import Index, Size
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
 from dnnc.lowering.emitter import MOST_UNROLLED_WINDOW
-from dnnc.lowering.kernel import Kernel, in_order
+from dnnc.lowering.kernel import Kernel, Value, in_order
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.region import Band, Region, memory_order
 from dnnc.lowering.schedules import cost, stencil
@@ -22,7 +22,9 @@ from dnnc.lowering.schedules.config import Config, Estimates
 from dnnc.lowering.schedules.cover import Cover
 from dnnc.lowering.schedules.walk import Walk
 from dnnc.lowering.target import Buffer, next_power_of_two
+from dnnc.lowering.widening import Widening
 
+_SUMMED_AT_ONCE = 8
 _FINISHING_ROWS = 8
 _FINISHING_PIECES = 512
 
@@ -42,19 +44,23 @@ def configs(region: Region) -> Estimates:
     indices = [i for read in region.group.reads for i in read.at]
     moving = [a for a in sums.summed if any(a in expr.indices(i) and expr.indices(i) & set(sums.taps) for i in indices)]
     fastest, taps, channels = sums.order[-1], region.most(sums.taps), region.most(sums.channels)
-    is_column = fastest in sums.channels
-    widest = math.gcd(expr.content(fastest.extent), 16 // region.leader.buffer.dtype.itemsize) if is_column else 1
-    for runs in stencil.patches(moving, fastest, indices, region):
+    st = stencil.Stencil(region, indices, moving, fastest)
+    for at, runs in enumerate(st.patches()):
         outputs = math.prod(runs.values())
         every = runs | {a: int(a.extent) for a in sums.taps}
-        loads = sum(math.prod(stencil.touched(read.at, every)) for read in region.group.reads)
-        for vector, warps, resident, across in itertools.product({widest, max(widest // 2, 1), max(widest // 4, 1)}, (2, 4, 8), (8, 12, 16, 32, 64, 128), (8, 16, 32) if is_column else (1,)):
-            if outputs == 1 or (taps * vector <= 104 and loads * vector <= 300 and outputs * taps <= 800):
+        for vector in st.vectors():
+            loads = sum((st.traffic(region.buffers[x], index, every, vector) for x, index in region.group.reads), stencil.Traffic())
+            seconds = stencil.compile_seconds(loads.accesses, outputs * taps + 2 * loads.elements / vector)
+            registers = 20 + taps * vector + 0.8 * loads.words
+            if at and (seconds > 2.5 or registers > 230):
+                continue
+            for warps, resident, across in itertools.product((2, 4, 8), (8, 12, 16, 24, 32, 48, 64, 128), (16, 32) if fastest in sums.channels else (1,)):
                 lanes = (across * vector, 32 * warps // across)
                 pieces = max(132 * resident // warps * lanes[0] // channels, 1)
                 pieces = min(pieces, math.ceil(region.most(sums.summed) / outputs / lanes[1]))
                 config = Config("taps", warps, lanes, tuple(runs.get(a, 1) for a in sums.summed), pieces)
-                yield config, loads / outputs * (1 + 1 / vector) + (loads / 2 + taps) * vector / 30 + abs(resident - 32) / 20 + abs(warps - 4) / 10
+                pad = math.prod(cost.padding(region.most([a]), n) for a, n in runs.items())
+                yield config, pad * ((loads.narrow + 2 * loads.accesses + 40) / outputs / vector + taps) / (taps + 10) + registers / 400 + abs(math.log2(resident * registers / 2048)) / 10 + abs(warps - 4) / 50
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
@@ -85,7 +91,7 @@ class _Sums:
 
     def measure(self, config: Config, partials: Buffer) -> Kernel:
         """Lanes run over the pieces' channels as one band, so no count of channels leaves any idle."""
-        region, emitter, node = self.region, stencil.Widening(self.region), self.element.reduce
+        region, emitter, node = self.region, Widening(self.region.emitter()), self.element.reduce
         builder, (width, height) = emitter.builder, config.lanes
         down, across = builder.axis(height), builder.axis(width)
         blocks, channels = expr.ceildiv(partials.shape[1], width), region.extent(self.channels)
@@ -96,7 +102,7 @@ class _Sums:
         fixed = [region.positions(self.channels, channel) | region.positions(self.taps, tap) for tap in taps]
         carried = [x for _ in taps for x in monoids.accumulators(node, in_order(filter(None, (down, across))))]
         steps, reduced = expr.ceildiv(patches, config.pieces * height), region.group.reduced_index(node)
-        with builder.loop(steps, monoids.empty_state(node) * len(taps), carried, is_rolled=True) as (step, loop):
+        with builder.loop(steps, monoids.empty_state(node) * len(taps), carried, config.stages, is_rolled=True) as (step, loop):
             patch = builder.variable("patch", (step * config.pieces + piece) * height + builder.lanes(down), patches)
             starts = expr.unflatten(patch, counts)
             totals: list[State] = [(total,) for total in loop.carried]
@@ -109,9 +115,17 @@ class _Sums:
                     for total, point in zip(totals, fixed, strict=True)
                 ]
             loop.following = sum(totals, ())
-        for tap, running in zip(taps, builder.results(loop), strict=True):
-            (total,) = monoids.combine(builder, node, [Partial((running,), None, down)])
-            builder.store(builder.address(partials, (tap, column)), total)
+        sums, start = builder.results(loop), 0
+        while start < len(taps):
+            # A sum across warps costs several barriers, however many tiles it is of.
+            count = min(next_power_of_two(len(taps) - start + 1) // 2, _SUMMED_AT_ONCE)
+            stacked, tile = builder.axis(count), sums[start]
+            if stacked:
+                like = Value("taps", tile.dtype, (*tile.axes, stacked))
+                (tile,) = builder.call("stack", sums[start : start + count], like=[like])
+            (total,) = monoids.combine(builder, node, [Partial((tile,), None, down)])
+            builder.store(builder.address(partials, (start + builder.lanes(stacked), column)), total)
+            start += count
         return builder.finish(f"{region.name}_taps_partial", blocks, config.warps)
 
     def finish(self, pieces: int, partials: Buffer) -> Kernel:
