@@ -40,7 +40,7 @@ class Emitter:
         """Guards that the schedule knows to hold in the current loop."""
         self._known: dict[tuple[Element, int], State] = {}
         self._zero_with: dict[Operand, Operand] = {}
-        """For a value, another whose zeros it keeps."""
+        """For a value, an earlier one whose zeros it keeps."""
 
     def value(self, element: Element, point: Point) -> Operand:
         placed: dict[Shape, Shape] = {}
@@ -120,8 +120,9 @@ class Emitter:
                 for operand in node.operands:
                     operands += yield Element(operand, operand_index(node, operand, index))
                 result = self._scalar(node, operands)
-                if (node.op == "cast" or (node.op == "select" and is_zero(operands[2]))) and result not in operands:
-                    self._zero_with[result] = operands[node.op == "select"]
+                if node.op == "cast" or (node.op == "select" and is_zero(operands[2])):
+                    source = operands[node.op == "select"]
+                    self._zero_with[result] = self._zero_with.get(source, source)
                 return (result,)
             case View():
                 guards = tuple(guard for guard in guards_at(node, here) if guard not in self.holding)
@@ -140,9 +141,7 @@ class Emitter:
 
     def _padded(self, value: Operand, guards: Shape, fill: float) -> Operand:
         """`fill` where a guard is negative. A load that is masked there gives zeros for nothing."""
-        source = value
-        while source in self._zero_with:
-            source = self._zero_with[source]
+        source = self._zero_with.get(value, value)
         if not guards or (fill == 0 and (is_zero(source) or self.builder.load_as_zero(source, guards))):
             return value
         return masked(self.builder, self.builder.mask(guards), value, fill, "padded")
@@ -182,7 +181,9 @@ class Emitter:
                     total = self._added(partials.pop().state if partials else (), factors)
                     partials = [Partial(total)] if total else []
                 elif not (is_zero(factors[0]) and node.monoid == "add"):
-                    partials.append(Partial(monoids.lift(builder, node, *factors, expr.flatten(outer + inner, extents))))
+                    partials.append(
+                        Partial(monoids.lift(builder, node, *factors, expr.flatten(outer + inner, extents)))
+                    )
             if node.monoid == "argmax" and not looped:
                 return functools.reduce(self._first_greatest, (partial.state for partial in partials))
             return monoids.combine(builder, node, partials) if partials else monoids.empty_state(node)
