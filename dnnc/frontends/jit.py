@@ -51,8 +51,10 @@ class Traced(Recorded):
         # Autocast's cache would hand the trace a weight's stale copy, or keep a traced one for later.
         was_caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
+        # Under torch.export no mode hears of the functions, so all ops are kept whole, as in inference mode.
+        whole = torch._C._AutoDispatchBelowAutograd if torch.compiler.is_exporting() else contextlib.nullcontext
         try:
-            with _TracerOfFakes():
+            with whole(), _TracerOfFakes():
                 yield
         finally:
             torch.set_autocast_cache_enabled(was_caching)
@@ -64,3 +66,8 @@ class Jitted(Traced):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         bind: Any = functools.partial if torch.compiler.is_dynamo_compiling() else types.MethodType
         return self if instance is None else bind(self, instance)
+
+    @property
+    def __code__(self) -> types.CodeType:
+        """`torch.export` reads that of a module's `forward`."""
+        return self._function.__code__

@@ -142,6 +142,16 @@ def test_a_convolution_and_what_follows_are_one_kernel_in_pytorchs_layout():
     assert dnnc.jit(lambda x: layers(x).contiguous())(x).is_contiguous()
 
 
+def test_export_reaches_whole_ops():
+    class Jitted(nn.Sequential):
+        @dnnc.jit
+        def forward(self, x):
+            return super().forward(x)
+
+    model, x = Jitted(*small_network()).to(DEVICE).eval(), randn(2, 3, 6, 6)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
+
+
 def test_autocast_reaches_whole_ops():
     def function(x):
         return attend(x, x, x), F.layer_norm(F.conv2d(x, x), [1])
