@@ -121,7 +121,8 @@ class Emitter:
                     operands += yield Element(operand, operand_index(node, operand, index))
                 result = self._scalar(node, operands)
                 if (node.op == "cast" or (node.op == "select" and is_zero(operands[2]))) and result not in operands:
-                    self._zero_with[result] = operands[node.op == "select"]
+                    origin = operands[node.op == "select"]
+                    self._zero_with[result] = self._zero_with.get(origin, origin)
                 return (result,)
             case View():
                 guards = tuple(guard for guard in guards_at(node, here) if guard not in self.holding)
@@ -140,9 +141,7 @@ class Emitter:
 
     def _padded(self, value: Operand, guards: Shape, fill: float) -> Operand:
         """`fill` where a guard is negative. A load that is masked there gives zeros for nothing."""
-        source = value
-        while source in self._zero_with:
-            source = self._zero_with[source]
+        source = self._zero_with.get(value, value)
         if not guards or (fill == 0 and (is_zero(source) or self.builder.load_as_zero(source, guards))):
             return value
         return masked(self.builder, self.builder.mask(guards), value, fill, "padded")

@@ -35,7 +35,7 @@ def configs(region: Region) -> Estimates:
     if not group.guest:
         yield from _alone(region)
     elif set(group.kept).isdisjoint(group.guest.kept):
-        yield from _looped(region)
+        yield from _looped(region) if len(group.host.spaces) == 1 else ()
     else:
         yield from phasing.configs(region)
     parts = (configs(part) if applies(part) else _alone(part) for part in cut.parts(region, cut.APART))
