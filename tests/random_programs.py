@@ -8,6 +8,7 @@ from support import program
 SIZES = (1, 2, 3, 4, 5, 7, 8, 16, 19, 32, 49, 130, 700, 2500)
 UNARY = ("tanh()", "relu(alpha = 0.1)", "abs()", "logistic()", "gelu_erf()", "swish()", "square()", "mul(0.5)", "sin()")
 KINDS = ("sum", "mean", "max", "min", "logsumexp", "norm_lp_sum", "norm_lp_power_p_sum")
+MOST_ELEMENTS = 30000
 STORED = ("f32", "f32", "f16", "bf16", "s8", "u8", "s32", "f64", "f8_e4m3")
 
 
@@ -99,9 +100,9 @@ class RandomProgram:
 
     def matmul(self, x):
         *stack, _, depth = [1, *self.shapes[x]]
-        if depth > 130 or len(self.shapes[x]) < 2:
-            return self.unary(x)
         width = self.random.choice(SIZES[:10])
+        if depth > 130 or len(self.shapes[x]) < 2 or math.prod(self.shapes[x][:-1]) * width > MOST_ELEMENTS:
+            return self.unary(x)
         stack = [size if self.random.random() < 0.3 else 1 for size in stack[1:]]
         calls = f"matmul({x}, {self.parameter([*stack, depth, width])}) |> mul(0.2)"
         return self.statement(calls, [*self.shapes[x][:-1], width])
@@ -147,16 +148,16 @@ class RandomProgram:
             return self.resized(calls, [batch, channels, *sizes])
         groups = choice([n for n in (1, 1, 2, channels) if channels % n == 0])
         outputs = groups * choice([1, 2, 3])
-        if batch * outputs * math.prod(sizes) > 30000:
+        if batch * outputs * math.prod(sizes) > MOST_ELEMENTS:
             return self.unary(x)
         w = self.parameter([outputs, channels // groups, *kernel])
         return self.resized(f"{op}({x}, {w}, groups = {groups}, {geometry}) |> mul(0.2)", [batch, outputs, *sizes])
 
     def resample(self, x):
         shape = self.shapes[x]
-        if not 3 <= len(shape) <= 5:
-            return self.unary(x)
         size = [max(round(n * self.random.choice([0.4, 1, 1.3, 2])), 1) for n in shape[2:]]
+        if not 3 <= len(shape) <= 5 or math.prod(shape[:2] + size) > MOST_ELEMENTS:
+            return self.unary(x)
         return self.resized(
             f"resample({x}, size = {size}, kind = {self.random.choice(['nearest', 'linear'])})", shape[:2] + size
         )

@@ -82,7 +82,7 @@ def _keeps_rows(node: View) -> bool:
 def _blended(node: Dot, path: Sequence[Node], values: Node) -> Node | None:
     *steps, softmax = path
     scores, kept, dtypes = _of_transient_products(softmax.operands[1]), as_node(1.0), [values.dtype]
-    if scores is None or any(
+    if scores is None or not _is_shallow(values) or any(
         step.shape != source.shape for step, source in zip(steps, path[1:], strict=True) if isinstance(step, Map)
     ):
         return None
@@ -121,16 +121,16 @@ def _of_transient_products(scores: Node) -> Node | None:
     for node in pending:
         if isinstance(node, Map | View | Custom) and product(node.shape) == size:
             pending += (x for x in node.operands if x not in pending)
-        elif type(node) is Dot and product(node.shape) == size and _is_shallow(node):
+        elif type(node) is Dot and product(node.shape) == size and _is_shallow(node.operands[0]):
             given[node] = Scores(**vars(node))
         else:
             given[node] = node
     return rewrite([scores], _as_guards, given)[0] if any(x is not y for x, y in given.items()) else None
 
 
-def _is_shallow(node: Dot) -> bool:
-    left = node.operands[0]
-    return 0 < int(left.shape[-1]) * left.dtype.itemsize <= _MOST_DEPTH_BYTES
+def _is_shallow(rows: Node) -> bool:
+    """Whether they may be a factor of scores. The values are one in the backward pass."""
+    return 0 < int(rows.shape[-1]) * rows.dtype.itemsize <= _MOST_DEPTH_BYTES
 
 
 def _as_guards(node: Node) -> Node:

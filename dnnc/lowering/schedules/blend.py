@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import F32
-from dnnc.ir.expr import Size, locate
+from dnnc.ir.expr import Shape, Size, locate
 from dnnc.ir.graph import Const, Map, Reduce, View, guards_at, operand_index
 from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
@@ -21,15 +21,16 @@ from dnnc.lowering.kernel import Kernel, Literal, Operand, Value
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.products import prepared
 from dnnc.lowering.region import Region
-from dnnc.lowering.scalars import scalar_op
-from dnnc.lowering.schedules.blend_cost import configs, depth_tiles
+from dnnc.lowering.scalars import convert, scalar_op
+from dnnc.lowering.schedules.blend_cost import configs, depth_tiles, matrices_at_once
 from dnnc.lowering.schedules.config import Config
-from dnnc.lowering.schedules.support import Stretch, Support, vanishing_guards
+from dnnc.lowering.schedules.support import Support, vanishing_guards
 from dnnc.lowering.target import Buffer, next_power_of_two
 
 __all__ = ["build", "configs"]
 
-FUSED = True
+_LEAST_TOP = -1e38
+"""An exponential scales the greatest score so far, which must not overflow while all are masked."""
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
@@ -68,17 +69,19 @@ def _merge(region: Region, config: Config, partials: Sequence[Buffer]) -> Kernel
 class _Block:
     """`lanes` are the rows, the sweep and the columns."""
 
-    def __init__(self, region: Region, config: Config, is_reversed: bool = False) -> None:
+    def __init__(self, region: Region, config: Config, growth: int = 0) -> None:
+        """`growth` is 1 if later rows have more to do, and -1 if they have less."""
         self.region, self.group, self.config, self.emitter = region, region.group, config, region.emitter()
         self.builder = builder = self.emitter.builder
         self.softmax: Reduce | None = next((element.reduce for element in self.group.reductions), None)
         self.row_axis = builder.tile_axis(config.lanes[0])
         self.sweep_axis, self.column_axis = (builder.tile_axis(lanes, tier=1) for lanes in config.lanes[1:])
         count, rows, columns = map(region.extent, region.matrix)
-        grid = (count, config.pieces, expr.ceildiv(rows, config.lanes[0]), expr.ceildiv(columns, config.lanes[2]))
-        self.blocks = expr.product(grid)
-        matrix, self.piece, row, column = expr.unflatten(builder.block_id(self.blocks), grid)
-        self.start = (grid[2] - 1 - row if is_reversed else row) * config.lanes[0]
+        grid = (expr.ceildiv(rows, config.lanes[0]), config.pieces, expr.ceildiv(columns, config.lanes[2]))
+        self.blocks = count * expr.product(grid)
+        matrix, place = self._deal(count, expr.product(grid), matrices_at_once(region, config) if growth else 1)
+        row, self.piece, column = expr.unflatten(place, grid)
+        self.start = (grid[0] - 1 - row if growth < 0 else row) * config.lanes[0]
         self.index = (
             builder.variable("matrix", matrix, count),
             builder.variable("row", self.start + builder.lanes(self.row_axis), rows),
@@ -87,13 +90,29 @@ class _Block:
         points = map(region.point_at, region.matrix, self.index)
         self.point = {axis: at for point in points for axis, at in point.items()}
 
+    def _deal(self, count: Size, each: Size, at_once: int) -> Shape:
+        """A block's matrix, and its place among those of `each`.
+
+        Both count down. So many matrices take turns, so that the long sweeps of them all start before the short ones.
+        """
+        builder = self.builder
+        block = self.blocks - 1 - builder.block_id(self.blocks)
+        if at_once == 1:
+            return expr.unflatten(block, (count, each))
+        first, turn = block // (each * at_once) * at_once, builder.index(block % (each * at_once), "turn")
+        members = builder.apply("min", builder.index(count - first), builder.index(at_once), name="members")
+        member, place = (builder.apply(op, turn, members, name="digit") for op in ("remainder", "quotient"))
+        assert isinstance(member, Value)
+        assert isinstance(place, Value)
+        matrix = builder.variable("matrix", first + builder.bind(member, at_once), count, ())
+        return matrix, builder.bind(place, each)
+
     def exp(self, x: Operand, top: Operand) -> Operand:
         return scalar_op(
             self.builder, "fast_exp", (self.builder.apply("sub", x, top, name="shifted"),), top.dtype, "exp"
         )
 
     def finish(self, totals: Sequence[Operand], softmax: State, suffix: str) -> Kernel:
-        self.emitter.holding = ()
         self.emitter.reduced = {x: (total,) for x, total in zip(self.group.products, totals, strict=True)}
         self.emitter.reduced |= dict.fromkeys(self.group.reductions, softmax)
         writes = self.region.writes((), [self.point])
@@ -107,8 +126,8 @@ class _Sweep(_Block):
     def __init__(self, region: Region, config: Config) -> None:
         assert region.group.sweep is not None
         self.axis, guards = region.group.sweep, vanishing_guards(region.group)
-        # The rows with the most to do go first.
-        super().__init__(region, config, any(expr.terms(guard).get((self.axis,)) == -1 for guard in guards))
+        signs = (expr.terms(guard).get((self.axis,), 0) for guard in guards)
+        super().__init__(region, config, -min(filter(None, signs), default=0))
         self.support = Support(
             self.builder, self.axis, locate(guards, self.point), self.index[1], self.start, config.lanes[0]
         )
@@ -123,36 +142,62 @@ class _Sweep(_Block):
             carried += monoids.accumulators(self.softmax, (self.row_axis,))
             state = [*state, *monoids.empty_state(self.softmax)]
         steps = expr.ceildiv(self.axis.extent, lanes * self.config.pieces)
-        for stretch in self.support.stretches(lanes, self.piece * steps, steps):
-            stages = self.config.stages if stretch.is_whole or self.config.lag else 1
-            with builder.loop(stretch.count, state, carried, stages, most=steps) as (step, loop):
-                loop.following = self._step(stretch, step, loop.carried)
-            state = builder.results(loop)
+        first, count = self.support.steps(lanes, self.piece * steps, steps)
+        with builder.loop(count, state, carried, self.config.stages, most=steps) as (step, loop):
+            loop.following = self._step((first + step) * lanes, loop.carried)
+        state = builder.results(loop)
         return state[: len(products)], tuple(state[len(products) :])
 
-    def _step(self, stretch: Stretch, step: Size, state: Sequence[Operand]) -> State:
+    def _step(self, start: Size, state: Sequence[Operand]) -> State:
         builder, emitter, group = self.builder, self.emitter, self.group
-        place = (stretch.first + step) * self.config.lanes[1] + builder.lanes(self.sweep_axis)
-        position = builder.variable("k", place, self.axis.extent, () if stretch.is_whole else None)
+        is_even = expr.content(self.axis.extent) % self.config.lanes[1] == 0
+        place = start + builder.lanes(self.sweep_axis)
+        position = builder.variable("k", place, self.axis.extent, () if is_even else None)
         point = {**self.point, self.axis: position}
-        emitter.holding = expr.open_conditions(locate(self.support.guards, {self.axis: position})) * stretch.is_whole
-        emitter.reduced = {}
         emitter.reduced = {scores: (self._scores(scores, point),) for scores in group.scores}
         totals, softmax = list(state[: len(group.products)]), tuple(state[len(group.products) :])
         if softmax:
             top, total = softmax
-            following, weights = self._weights(top, point, position)
+            following, weights = self._weights(top, point, start)
             shrink = self.exp(top, following)
             added = builder.collapse("add", weights, self.sweep_axis, "sum")
             softmax = following, builder.apply("fma", total, shrink, added, name="sum")
             totals = [builder.apply("mul", x, shrink, name="total") for x in totals]
         axes = self.row_axis, self.sweep_axis, self.column_axis
         for at, blend in enumerate(group.products):
-            left, right = (
-                prepared(builder, blend.dot, emitter.value(x, point), position) for x in group.factors(blend)
+            left, right = group.factors(blend)
+            factors = (
+                prepared(builder, blend.dot, self._left(left, point, start), 0),
+                prepared(builder, blend.dot, emitter.value(right, point), position),
             )
-            totals[at] = builder.contract(left, right, totals[at], axes, blend.dot.precision)
+            totals[at] = builder.contract(*factors, totals[at], axes, blend.dot.precision)
         return *totals, *softmax
+
+    def _left(self, factor: Element, point: Point, start: Size) -> Operand:
+        """A softmax's own weights need no mask, as its scores had one."""
+        node = factor.node
+        while isinstance(node, View | Map) and getattr(node, "op", "cast") == "cast":
+            (node,) = node.operands
+        if self.softmax and getattr(node, "op", "") == "fast_exp":
+            return self.emitter.value(factor, point)
+        return self._masked(factor, point, start, 0)
+
+    def _masked(self, element: Element, point: Point, start: Size, fill: float) -> Operand:
+        """Most steps need no mask, so they branch round it. A second loop for the others would start with no loads."""
+        builder, emitter = self.builder, self.emitter
+        emitter.holding = guards = self._guards(point)
+        x = builder.spread(emitter.value(element, point), (self.row_axis, self.sweep_axis))
+        emitter.holding = ()
+        inside = builder.mask([*guards, *builder.validity(point[self.axis])])
+        is_whole = builder.mask(self.support.wholeness(start, self.config.lanes[1]))
+        if inside is None or is_whole is None:
+            return x
+        wide = x if x.dtype.bits >= 16 else convert(builder, x, x.dtype.arithmetic)
+        wide = builder.apply("masked_unless", is_whole, inside, wide, Literal.of(fill, wide.dtype), name="masked")
+        return convert(builder, wide, x.dtype)
+
+    def _guards(self, point: Point) -> Shape:
+        return expr.open_conditions(locate(self.support.guards, {self.axis: point[self.axis]}))
 
     def _scores(self, scores: Element, point: Point) -> Operand:
         builder, depth = self.builder, self.group.scores[scores]
@@ -169,17 +214,18 @@ class _Sweep(_Block):
             start += lanes
         return total
 
-    def _weights(self, top: Operand, point: Point, position: Size) -> tuple[Operand, Operand]:
+    def _weights(self, top: Operand, point: Point, start: Size) -> tuple[Operand, Operand]:
         """The greatest score so far, and this step's exponentials relative to it."""
-        builder, (reduction,), tile = self.builder, self.group.reductions, (self.row_axis, self.sweep_axis)
+        builder, (reduction,) = self.builder, self.group.reductions
         scores, gain = self._unscaled(self.group.reduced_element(reduction), point)
-        x = builder.spread(builder.select(builder.valid(position), self.emitter.value(scores, point), -math.inf), tile)
+        x = self._masked(scores, point, start, -math.inf)
         peak = builder.collapse("max", x, self.sweep_axis, "top")
         peak = peak if gain == 1 else builder.apply("mul", peak, Literal.of(gain, F32), name="top")
         top = builder.apply("max", top, peak, name="top")
         if gain == 1:
             weights = self.exp(x, top)
         else:
+            top = builder.apply("max", top, Literal.of(_LEAST_TOP, F32), name="top")
             weights = builder.apply("scaled_exp", x, Literal.of(gain, F32), top, name="exp")
         parts = parts_of(self.group.factors(self.group.products[0])[0], self.emitter.buffers)
         self.emitter.reduced[next(x for x in parts if isinstance(x.node, Map) and x.node.op == "fast_exp")] = (weights,)
@@ -189,10 +235,10 @@ class _Sweep(_Block):
         """Less a last, positive factor, which the exponential can apply at no cost."""
         node, index = scores
         while isinstance(node, View) and node not in self.emitter.buffers:
-            if any(guard not in self.emitter.holding for guard in guards_at(node, locate(index, point))):
+            if any(guard not in self._guards(point) for guard in guards_at(node, locate(index, point))):
                 return scores, 1
             node, index = node.operands[0], operand_index(node, node.operands[0], index)
-        is_rough = FUSED and self.group.products[0].node.operands[0].dtype.bits == 16 and node.dtype is F32
+        is_rough = self.group.products[0].node.operands[0].dtype.bits == 16 and node.dtype is F32
         match None if node in self.emitter.buffers or not is_rough else node:
             case Map(op="mul" | "div" as op, operands=(raw, Const(value=value))) if 1e-9 < value < 1e9:
                 return Element(raw, operand_index(node, raw, index)), value if op == "mul" else 1 / value

@@ -31,6 +31,13 @@ def depth_tiles(scores: Dot) -> list[int]:
     return [_MOST_TILE] * whole + [lanes for lanes in powers_of_two(1, _MOST_TILE)[::-1] if rest & lanes]
 
 
+def matrices_at_once(region: Region, config: Config) -> int:
+    """As many as can keep what their sweeps read in the L2 cache."""
+    problem = _Problem(region)
+    swept = problem.loaded_bytes(config) / config.lanes[1] * problem.length
+    return config.lag or max(min(int(region.target.l2_bytes / 3 / max(swept, 1)), problem.stack), 1)
+
+
 def configs(region: Region) -> Estimates:
     problem = _Problem(region)
     heights, steps, widths = (

@@ -67,7 +67,8 @@ class _Sizes:
         if not span or self.count < 4 * span:
             return
         cohort, capacity = span * self.length * self.reading, self.lanes.target.l2_bytes / 4
-        for lag in {math.ceil(size / cohort) for size in _LAG_BYTES} if cohort < 1.25 * capacity else ():
+        lags = {min(math.ceil(size / cohort), self.count // span) for size in _LAG_BYTES}
+        for lag in lags if cohort < 1.25 * capacity else ():
             config = replace(tile, lag=lag, merged=self._merged(steps, span // self.phases.width))
             waits, evicted = max(1 - lag * cohort / _BEST_LAG_BYTES, 0), max((lag + 0.5) * cohort / capacity - 1, 0)
             latency = (50 if self.is_column else 25) / min(self._thread_bytes(tile), 256) + 0.02 * tile.warps
