@@ -35,6 +35,7 @@ class Builder:
         self._atoms: dict[Atom, Operand] = {}
         self._variables: dict[Hashable, Size] = {}
         self._validity: dict[Index, tuple[Size, ...]] = {}
+        self._definitions: dict[Index, Size] = {}
         self._aliases: dict[Index, Size] = {}
         self._buffers: dict[Buffer, None] = {}
         self._loaded_from: dict[Value, Address] = {}
@@ -91,6 +92,7 @@ class Builder:
         sides = [(value, own), (extent - 1 - value, extent - 1 - own)]
         tests = [test for side, test in sides if not expr.is_nonnegative(side)] if valid is None else valid
         self._validity[variable] = (*self.validity(value), *tests)
+        self._definitions[variable] = value
         if inline:
             self._aliases[variable] = value
         self._variables[key] = own
@@ -298,6 +300,10 @@ class Builder:
         return self._atoms[atom]
 
     def _digit(self, digit: Digit) -> Operand:
+        # Where a tile lies within one run of the digit, that is a scalar, and what it indexes is loaded once.
+        whole = expr.substitute(digit.base, self._definitions) // digit.divisor
+        if self.axes(digit.base) and not self.axes(whole):
+            return self.index(whole if digit.modulus is None else whole % digit.modulus, "digit")
         value, prefix = self.index(digit.base), "" if expr.is_nonnegative(digit.base) else "signed_"
         if digit.divisor != 1:
             value = self.apply(f"{prefix}quotient", value, self.index(digit.divisor, "size"), name="digit")

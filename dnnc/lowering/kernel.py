@@ -227,6 +227,8 @@ class Kernel:
     """Whether its blocks wait for each other, and so must all run at once."""
     starts_early: bool = False
     """Whether it may be launched while the kernel before it still runs."""
+    registers: int = 0
+    """If not 0, the most that a thread may have, so that more blocks fit on a multiprocessor."""
 
     def started_early(self) -> Kernel:
         return replace(self, body=[Call((), "await_previous_kernel", ()), *self.body], starts_early=True)

@@ -82,8 +82,12 @@ def _keeps_rows(node: View) -> bool:
 def _blended(node: Dot, path: Sequence[Node], values: Node) -> Node | None:
     *steps, softmax = path
     scores, kept, dtypes = _of_transient_products(softmax.operands[1]), as_node(1.0), [values.dtype]
-    if scores is None or not _is_shallow(values) or any(
-        step.shape != source.shape for step, source in zip(steps, path[1:], strict=True) if isinstance(step, Map)
+    if (
+        scores is None
+        or not _is_shallow(values)
+        or any(
+            step.shape != source.shape for step, source in zip(steps, path[1:], strict=True) if isinstance(step, Map)
+        )
     ):
         return None
     for step, source in zip(steps[::-1], path[::-1], strict=False):
@@ -181,4 +185,6 @@ def _position(node: Node, index: Shape) -> Size | None:
             return same
         case Map(op="add" | "sub"), [a, b] if a is not None and b is not None:
             return a + b if getattr(node, "op", "") == "add" else a - b
+        case Map(op="mul"), [a, int(step)] if a is not None and abs(step) == 1:
+            return a * step
     return None

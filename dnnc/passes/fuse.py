@@ -43,6 +43,7 @@ from dnnc.passes.uses import (
     can_multiply,
     factored,
     is_a_tile_of_scores,
+    is_once_a_column,
     is_one_to_one,
     keep_only,
     matrix_axes,
@@ -144,6 +145,8 @@ class _Fuser:
             return "its index arithmetic would nest too deeply" if isinstance(node, View) and is_tangled else None
         if ancestry.follows_product and node.name and not is_epilogue:
             return "it ends a product's epilogue, which its readers cannot join"
+        if isinstance(node, Map) and node.op == "div" and any(map(is_once_a_column, uses)):
+            return "every row of a tile of scores would divide again"
         if ancestry.has_window and any(window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):
             return f"its window would be computed more than {_MOST_WINDOW_REPEATS} times inside another"
         is_cheap = ancestry.ops <= CHEAP_OPS and not (ancestry.has_window or ancestry.follows_product)

@@ -48,6 +48,12 @@ def matrix_axes(use: Use) -> tuple[tuple[Index, ...], ...]:
     return tuple(tuple(axis for axis in use.group.axes if axis in part) for part in parts)
 
 
+def is_once_a_column(use: Use) -> bool:
+    """Of a blend's scores."""
+    group, axes = use.group, indices(*use.at)
+    return group.sweep in axes and axes <= {group.sweep, *group.matrix[0]}
+
+
 def is_a_tile_of_scores(use: Use) -> bool:
     """Whether a blend wants a product with one side along its rows, and the other along its sweep."""
     (stack, rows, _), sides = use.group.matrix, (indices(use.at[-2]), indices(use.at[-1]))

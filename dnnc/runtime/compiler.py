@@ -45,6 +45,7 @@ class Kernel:
     is_cooperative: bool = field(repr=False)
     starts_early: bool = field(repr=False)
     layout: ir.ThreadLayout | None = field(repr=False)
+    registers: int = field(repr=False)
 
     @staticmethod
     def of(kernel: ir.Kernel, config: Config, target: Target) -> Kernel:
@@ -61,6 +62,7 @@ class Kernel:
             kernel.is_cooperative,
             kernel.starts_early,
             kernel.layout,
+            kernel.registers,
         )
 
     def compile(self) -> Assembly:
@@ -82,7 +84,7 @@ class Binary(NamedTuple):
 
 def binary(kernel: Kernel) -> Binary:
     """From Triton's cache folder, if it is there. The caller holds `LANGUAGE_LOCK`, or is alone in its process."""
-    described = kernel.source, kernel.types, kernel.aligned, kernel.capability, kernel.warps
+    described = kernel.source, kernel.types, kernel.aligned, kernel.capability, kernel.warps, kernel.registers
     folder = get_cache_manager(_digest(repr((described, _toolchain(), get_cache_invalidating_env_vars()))))
     if file := folder.get_file("binary"):
         stored = Path(file).read_bytes()
@@ -115,7 +117,7 @@ def _compile(kernel: Kernel) -> Assembly:
     hints = {(position,): [["tt.divisibility", 16]] for position in kernel.aligned}
     source = (GluonASTSource if kernel.layout else ASTSource)(function, signature, {}, hints)
     backend, context = make_backend(target), mlir.context()
-    options = backend.parse_options({"num_warps": kernel.warps, **_OPTIONS})
+    options = backend.parse_options({"num_warps": kernel.warps, "maxnreg": kernel.registers or None, **_OPTIONS})
     mlir.load_dialects(context)
     backend.load_dialects(context)
     stages: dict[str, Any] = {}

@@ -21,14 +21,6 @@ def opaque(count):
 
 
 @triton.jit
-def masked_unless(is_whole, inside, x, fill):
-    """`is_whole` is the same for all lanes, so it is a branch."""
-    if not is_whole:
-        x = tl.where(inside, x, fill)
-    return x
-
-
-@triton.jit
 def load_from_word(pointer, mask, place: tl.constexpr):
     """The narrow element that lies `place` after `pointer`, which is at the start of a 32-bit word."""
     dtype: tl.constexpr = pointer.dtype.element_ty

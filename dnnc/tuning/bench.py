@@ -22,6 +22,7 @@ from dnnc.tuning.measure import Timer
 _RECURRENT_SCALE = 1 / 32
 """With weights of unit size a recurrence is chaotic, and two right results end far apart."""
 _DRIFTED_PLACES = 8
+_LARGEST_HALF = torch.finfo(torch.half).max
 
 
 class Bench:
@@ -29,6 +30,8 @@ class Bench:
         self.region, self.timer, self._sizes, self._device = region, Timer(device), sizes, device
         generator, scale = torch.Generator(device).manual_seed(0), _RECURRENT_SCALE if region.recurrence else 1
         self._tensors = {x: _scratch(x, sizes, generator, scale) for x in dict.fromkeys(region.buffers.values())}
+        for buffer in _statistics(region):
+            self._tensors[buffer].abs_().add_(1)
         self._written = [region.buffers[write.node] for write in region.group.writes]
         self._tolerance = Tolerance(region.group.nodes())
         self._drift = _drift(region)
@@ -60,8 +63,16 @@ class Bench:
     def _agree(self, got: torch.Tensor, want: torch.Tensor, buffer: Buffer) -> bool:
         if torch.equal(got, want):
             return True
+        if got.dtype is torch.half:  # made-up statistics can take results to where a last place decides on overflow
+            got, want = (x.clamp(-_LARGEST_HALF, _LARGEST_HALF) for x in (got, want))
         noise = self._drift and self._drift * float(want.float().abs().nanmean())
         return self._tolerance.error(got, want, buffer.dtype, noise) <= 1
+
+
+def _statistics(region: Region) -> set[Buffer]:
+    """Small operands of a reduction, such as variances. Near 0 they would leave its results to rounding errors."""
+    small = (x.buffer for x in region.accesses if not x.is_write and x not in region.major) if region.spaces else ()
+    return {buffer for buffer in small if buffer.dtype.is_float and buffer.dtype.bits >= 32}
 
 
 def _drift(region: Region) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dnnc.ir import expr
 from dnnc.ir.dtypes import F32
@@ -19,21 +20,24 @@ from dnnc.lowering import monoids
 from dnnc.lowering.emitter import Point
 from dnnc.lowering.kernel import Kernel, Literal, Operand, Value
 from dnnc.lowering.monoids import Partial, State
-from dnnc.lowering.products import prepared
+from dnnc.lowering.products import awaited, prepared
 from dnnc.lowering.region import Region
-from dnnc.lowering.scalars import convert, scalar_op
-from dnnc.lowering.schedules.blend_cost import configs, depth_tiles, matrices_at_once
+from dnnc.lowering.scalars import scalar_op
+from dnnc.lowering.schedules.blend_cost import Sweeping, configs, depth_tiles, matrices_at_once
 from dnnc.lowering.schedules.config import Config
-from dnnc.lowering.schedules.support import Support, vanishing_guards
+from dnnc.lowering.schedules.support import Stretch, Support, vanishing_guards
 from dnnc.lowering.target import Buffer, next_power_of_two
+from dnnc.lowering.widening import Widening
 
 __all__ = ["build", "configs"]
 
-_LEAST_TOP = -1e38
-"""An exponential scales the greatest score so far, which must not overflow while all are masked."""
+
+def build(region: Region, config: Sweeping) -> list[Kernel]:
+    first, *others = _kernels(region, config)
+    return [replace(first, registers=config.registers), *others]
 
 
-def build(region: Region, config: Config) -> list[Kernel]:
+def _kernels(region: Region, config: Sweeping) -> list[Kernel]:
     block = _Sweep(region, config)
     totals, softmax = block.sweep()
     if config.pieces == 1:
@@ -67,11 +71,9 @@ def _merge(region: Region, config: Config, partials: Sequence[Buffer]) -> Kernel
 
 
 class _Block:
-    """`lanes` are the rows, the sweep and the columns."""
-
     def __init__(self, region: Region, config: Config, growth: int = 0) -> None:
         """`growth` is 1 if later rows have more to do, and -1 if they have less."""
-        self.region, self.group, self.config, self.emitter = region, region.group, config, region.emitter()
+        self.region, self.group, self.config, self.emitter = region, region.group, config, Widening(region.emitter())
         self.builder = builder = self.emitter.builder
         self.softmax: Reduce | None = next((element.reduce for element in self.group.reductions), None)
         self.row_axis = builder.tile_axis(config.lanes[0])
@@ -81,7 +83,7 @@ class _Block:
         self.blocks = count * expr.product(grid)
         matrix, place = self._deal(count, expr.product(grid), matrices_at_once(region, config) if growth else 1)
         row, self.piece, column = expr.unflatten(place, grid)
-        self.start = (grid[0] - 1 - row if growth < 0 else row) * config.lanes[0]
+        self.start = (grid[0] - 1 - row if growth > 0 else row) * config.lanes[0]
         self.index = (
             builder.variable("matrix", matrix, count),
             builder.variable("row", self.start + builder.lanes(self.row_axis), rows),
@@ -91,12 +93,8 @@ class _Block:
         self.point = {axis: at for point in points for axis, at in point.items()}
 
     def _deal(self, count: Size, each: Size, at_once: int) -> Shape:
-        """A block's matrix, and its place among those of `each`.
-
-        Both count down. So many matrices take turns, so that the long sweeps of them all start before the short ones.
-        """
-        builder = self.builder
-        block = self.blocks - 1 - builder.block_id(self.blocks)
+        """A block's matrix, and its place among `each`. Several matrices take turns, so long sweeps start early."""
+        builder, block = self.builder, self.builder.block_id(self.blocks)
         if at_once == 1:
             return expr.unflatten(block, (count, each))
         first, turn = block // (each * at_once) * at_once, builder.index(block % (each * at_once), "turn")
@@ -104,8 +102,7 @@ class _Block:
         member, place = (builder.apply(op, turn, members, name="digit") for op in ("remainder", "quotient"))
         assert isinstance(member, Value)
         assert isinstance(place, Value)
-        matrix = builder.variable("matrix", first + builder.bind(member, at_once), count, ())
-        return matrix, builder.bind(place, each)
+        return builder.variable("matrix", first + builder.bind(member, at_once), count, ()), builder.bind(place, each)
 
     def exp(self, x: Operand, top: Operand) -> Operand:
         return scalar_op(
@@ -113,6 +110,7 @@ class _Block:
         )
 
     def finish(self, totals: Sequence[Operand], softmax: State, suffix: str) -> Kernel:
+        self.emitter.holding = ()
         self.emitter.reduced = {x: (total,) for x, total in zip(self.group.products, totals, strict=True)}
         self.emitter.reduced |= dict.fromkeys(self.group.reductions, softmax)
         writes = self.region.writes((), [self.point])
@@ -123,8 +121,9 @@ class _Block:
 
 
 class _Sweep(_Block):
-    def __init__(self, region: Region, config: Config) -> None:
+    def __init__(self, region: Region, config: Sweeping) -> None:
         assert region.group.sweep is not None
+        self.is_capped = config.registers > 0
         self.axis, guards = region.group.sweep, vanishing_guards(region.group)
         signs = (expr.terms(guard).get((self.axis,), 0) for guard in guards)
         super().__init__(region, config, -min(filter(None, signs), default=0))
@@ -142,23 +141,24 @@ class _Sweep(_Block):
             carried += monoids.accumulators(self.softmax, (self.row_axis,))
             state = [*state, *monoids.empty_state(self.softmax)]
         steps = expr.ceildiv(self.axis.extent, lanes * self.config.pieces)
-        first, count = self.support.steps(lanes, self.piece * steps, steps)
-        with builder.loop(count, state, carried, self.config.stages, most=steps) as (step, loop):
-            loop.following = self._step((first + step) * lanes, loop.carried)
-        state = builder.results(loop)
+        for stretch in self.support.stretches(lanes, self.piece * steps, steps):
+            with builder.loop(stretch.count, state, carried, self.config.stages, most=steps) as (step, loop):
+                loop.following = self._step(stretch, step, loop.carried)
+            state = builder.results(loop)
         return state[: len(products)], tuple(state[len(products) :])
 
-    def _step(self, start: Size, state: Sequence[Operand]) -> State:
+    def _step(self, stretch: Stretch, step: Size, state: Sequence[Operand]) -> State:
         builder, emitter, group = self.builder, self.emitter, self.group
-        is_even = expr.content(self.axis.extent) % self.config.lanes[1] == 0
-        place = start + builder.lanes(self.sweep_axis)
-        position = builder.variable("k", place, self.axis.extent, () if is_even else None)
+        place = (stretch.first + step) * self.config.lanes[1] + builder.lanes(self.sweep_axis)
+        position = builder.variable("k", place, self.axis.extent, () if stretch.is_whole else None)
         point = {**self.point, self.axis: position}
+        emitter.holding = expr.open_conditions(locate(self.support.guards, {self.axis: position})) * stretch.is_whole
+        emitter.reduced = {}
         emitter.reduced = {scores: (self._scores(scores, point),) for scores in group.scores}
         totals, softmax = list(state[: len(group.products)]), tuple(state[len(group.products) :])
         if softmax:
             top, total = softmax
-            following, weights = self._weights(top, point, start)
+            following, weights = self._weights(top, point, position)
             shrink = self.exp(top, following)
             added = builder.collapse("add", weights, self.sweep_axis, "sum")
             softmax = following, builder.apply("fma", total, shrink, added, name="sum")
@@ -167,37 +167,20 @@ class _Sweep(_Block):
         for at, blend in enumerate(group.products):
             left, right = group.factors(blend)
             factors = (
-                prepared(builder, blend.dot, self._left(left, point, start), 0),
+                prepared(builder, blend.dot, emitter.value(left, point), 0 if self._is_weights(left) else position),
                 prepared(builder, blend.dot, emitter.value(right, point), position),
             )
-            totals[at] = builder.contract(*factors, totals[at], axes, blend.dot.precision)
+            total = builder.contract(*factors, totals[at], axes, blend.dot.precision)
+            # Left running, it would hold its factor's registers while the next scores need theirs.
+            totals[at] = awaited(builder, total) if self.is_capped else total
         return *totals, *softmax
 
-    def _left(self, factor: Element, point: Point, start: Size) -> Operand:
-        """A softmax's own weights need no mask, as its scores had one."""
+    def _is_weights(self, factor: Element) -> bool:
+        """Whether it is just the softmax's exponentials, which are 0 wherever the scores were masked."""
         node = factor.node
-        while isinstance(node, View | Map) and getattr(node, "op", "cast") == "cast":
+        while isinstance(node, Map) and node.op == "cast":
             (node,) = node.operands
-        if self.softmax and getattr(node, "op", "") == "fast_exp":
-            return self.emitter.value(factor, point)
-        return self._masked(factor, point, start, 0)
-
-    def _masked(self, element: Element, point: Point, start: Size, fill: float) -> Operand:
-        """Most steps need no mask, so they branch round it. A second loop for the others would start with no loads."""
-        builder, emitter = self.builder, self.emitter
-        emitter.holding = guards = self._guards(point)
-        x = builder.spread(emitter.value(element, point), (self.row_axis, self.sweep_axis))
-        emitter.holding = ()
-        inside = builder.mask([*guards, *builder.validity(point[self.axis])])
-        is_whole = builder.mask(self.support.wholeness(start, self.config.lanes[1]))
-        if inside is None or is_whole is None:
-            return x
-        wide = x if x.dtype.bits >= 16 else convert(builder, x, x.dtype.arithmetic)
-        wide = builder.apply("masked_unless", is_whole, inside, wide, Literal.of(fill, wide.dtype), name="masked")
-        return convert(builder, wide, x.dtype)
-
-    def _guards(self, point: Point) -> Shape:
-        return expr.open_conditions(locate(self.support.guards, {self.axis: point[self.axis]}))
+        return bool(self.softmax) and isinstance(node, Map) and node.op == "fast_exp"
 
     def _scores(self, scores: Element, point: Point) -> Operand:
         builder, depth = self.builder, self.group.scores[scores]
@@ -214,18 +197,17 @@ class _Sweep(_Block):
             start += lanes
         return total
 
-    def _weights(self, top: Operand, point: Point, start: Size) -> tuple[Operand, Operand]:
+    def _weights(self, top: Operand, point: Point, position: Size) -> tuple[Operand, Operand]:
         """The greatest score so far, and this step's exponentials relative to it."""
-        builder, (reduction,) = self.builder, self.group.reductions
+        builder, (reduction,), tile = self.builder, self.group.reductions, (self.row_axis, self.sweep_axis)
         scores, gain = self._unscaled(self.group.reduced_element(reduction), point)
-        x = self._masked(scores, point, start, -math.inf)
+        x = builder.spread(builder.select(builder.valid(position), self.emitter.value(scores, point), -math.inf), tile)
         peak = builder.collapse("max", x, self.sweep_axis, "top")
         peak = peak if gain == 1 else builder.apply("mul", peak, Literal.of(gain, F32), name="top")
         top = builder.apply("max", top, peak, name="top")
         if gain == 1:
             weights = self.exp(x, top)
         else:
-            top = builder.apply("max", top, Literal.of(_LEAST_TOP, F32), name="top")
             weights = builder.apply("scaled_exp", x, Literal.of(gain, F32), top, name="exp")
         parts = parts_of(self.group.factors(self.group.products[0])[0], self.emitter.buffers)
         self.emitter.reduced[next(x for x in parts if isinstance(x.node, Map) and x.node.op == "fast_exp")] = (weights,)
@@ -235,7 +217,7 @@ class _Sweep(_Block):
         """Less a last, positive factor, which the exponential can apply at no cost."""
         node, index = scores
         while isinstance(node, View) and node not in self.emitter.buffers:
-            if any(guard not in self._guards(point) for guard in guards_at(node, locate(index, point))):
+            if any(guard not in self.emitter.holding for guard in guards_at(node, locate(index, point))):
                 return scores, 1
             node, index = node.operands[0], operand_index(node, node.operands[0], index)
         is_rough = self.group.products[0].node.operands[0].dtype.bits == 16 and node.dtype is F32

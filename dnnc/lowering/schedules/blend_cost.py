@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import dataclass, replace
 
 from dnnc.ir import expr
 from dnnc.ir.graph import Dot
@@ -18,10 +19,23 @@ _MOST_TILE = 256
 _MOST_PIECES = 64
 _SHORTEST_PIECE = 256
 _REGISTERS = 1 << 16
+_LAVISHNESS = 1.35
+"""How many times the registers that it needs the assembler takes."""
 _SCORES_PER_US = 1.6e4
 _STEP_US = 0.25
 _BLOCK_US = 2.0
 _LAUNCH_US = 2.5
+
+
+@dataclass(frozen=True)
+class Sweeping(Config):
+    """`lanes` are the rows, the sweep and the columns."""
+
+    registers: int = 0
+    """If not 0, the most that a thread may have. One block then multiplies while another exponentiates."""
+
+    def __str__(self) -> str:
+        return super().__str__() + f" registers={self.registers}" * (self.registers > 0)
 
 
 def depth_tiles(scores: Dot) -> list[int]:
@@ -35,7 +49,7 @@ def matrices_at_once(region: Region, config: Config) -> int:
     """As many as can keep what their sweeps read in the L2 cache."""
     problem = _Problem(region)
     swept = problem.loaded_bytes(config) / config.lanes[1] * problem.length
-    return config.lag or max(min(int(region.target.l2_bytes / 3 / max(swept, 1)), problem.stack), 1)
+    return max(min(int(region.target.l2_bytes / 3 / max(swept, 1)), problem.stack), 1)
 
 
 def configs(region: Region) -> Estimates:
@@ -46,14 +60,15 @@ def configs(region: Region) -> Estimates:
     )
     choices = itertools.product(heights, steps, widths, (4, 8), (1, 2, 3, 4))
     for position, (height, step, width, warps, stages) in enumerate(choices):
-        config = Config("blend", warps, (height, step, width), stages=stages)
+        config = Sweeping("blend", warps, (height, step, width), stages=stages)
         fits = problem.shared_bytes(config) <= region.target.shared_bytes and problem.registers(config) <= 255
         if position == 0 or (fits and warps * 16 <= max(height, WGMMA_ROWS)):
             most = min(problem.length // _SHORTEST_PIECE, _MOST_PIECES)
             fills = (n * region.target.multiprocessors // problem.tiles(config) for n in (0, 1, 2, 4))
-            for pieces in {max(min(fill, most), 1) for fill in fills}:
-                split = Config("blend", warps, config.lanes, pieces=pieces, stages=stages)
-                yield split, problem.microseconds(split)
+            splits = {max(min(fill, most), 1) for fill in fills}
+            for pieces, registers in itertools.product(splits, (0, *problem.register_caps(config))):
+                chosen = replace(config, pieces=pieces, registers=registers)
+                yield chosen, problem.microseconds(chosen)
 
 
 class _Problem:
@@ -108,7 +123,13 @@ class _Problem:
         held = 0 if self.is_wgmma(config) else sum(self.depths.values()) * self.itemsize / 4
         return height * (tiles * self.words + held) * (2 if self.is_plain else 1) / config.threads + 30
 
-    def microseconds(self, config: Config) -> float:
+    def register_caps(self, config: Config) -> list[int]:
+        """Those that let one more block fit than the assembler's own choice would, at the cost of few spills."""
+        needed, fitting = self.registers(config), self.region.target.shared_bytes // self.shared_bytes(config)
+        caps = (_REGISTERS // (blocks * config.threads) // 8 * 8 for blocks in range(2, min(fitting, 4) + 1))
+        return [cap for cap in caps if 0.9 * needed <= cap < min(_LAVISHNESS * needed, 255)]
+
+    def microseconds(self, config: Sweeping) -> float:
         (height, step, width), group, target = config.lanes, self.region.group, self.region.target
         speed = 1.3 if height >= WGMMA_ROWS else 0.8
         flops = 2 * height * step * (sum(self.depths.values()) + len(group.products) * width)
@@ -118,7 +139,7 @@ class _Problem:
         turns = math.ceil(blocks / target.multiprocessors)
         fitting = (
             target.shared_bytes // self.shared_bytes(config),
-            _REGISTERS // (self.registers(config) + 20) // config.threads,
+            _REGISTERS // (config.registers or min(_LAVISHNESS * self.registers(config), 255)) // config.threads,
         )
         resident = max(min(*fitting, turns), 1)
         # Groups of four warps take turns at the tensor cores.

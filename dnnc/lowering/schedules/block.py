@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -145,29 +144,6 @@ class Block:
                     axes, every = expr.indices(*read.at), {*self.region.group.kept, *space}
                     if axes < every if are_small else axes == every:
                         self.emitter.value(read, self.point(rows, band, position))
-
-    def announce(self, tile: Size, piece: Size) -> None:
-        """Asks L2 for a piece that a later block will measure."""
-        region, builder, (height, width) = self.region, self.builder, self.config.lanes
-        space, band = max(region.spaces.items(), key=lambda item: region.most(item[1]))
-        cover, (unroll,) = self.covers[band], self.config.unroll
-        for read in region.group.reads:
-            if expr.indices(*read.at) == {*region.group.kept, *space}:
-                buffer = region.buffers[read.node]
-                gap = (64 if self.config.cluster == 0 else self.config.cluster) // buffer.dtype.itemsize
-                gaps = (min(gap, height), 1) if self.config.schedule == "column" else (1, min(gap, cover.lanes))
-                counts = unroll, cover.lanes // gaps[1], height // gaps[0]
-                lane = builder.variable(
-                    "spot", builder.lanes(builder.axis(next_power_of_two(math.prod(counts)))), math.prod(counts)
-                )
-                if self.config.schedule == "column":
-                    chunk, along, down = expr.unflatten(lane, counts)
-                else:
-                    down, chunk, along = expr.unflatten(lane, (counts[2], *counts[:2]))
-                rows = RowTile(self.row_cover.at(builder, "row", tile, down * gaps[0]), 0, 1)
-                point = self.point(rows, band, cover.at(builder, "col", piece * unroll + chunk, along * gaps[1]))
-                address = builder.address(buffer, locate(read.at, point))
-                builder.call("fetch_into_l2", address, address.mask or builder.index(1))
 
     def finish(self, rows: RowTile, conditions: Sequence[Size] = ()) -> None:
         region, builder = self.region, self.builder

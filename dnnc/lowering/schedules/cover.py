@@ -38,9 +38,7 @@ class Cover:
 
     def position(self, builder: Builder, name: str, tile: Size, axis: Axis | None) -> Size:
         """The row-major positions in the band that a tile's lanes have."""
-        return self.at(builder, name, tile, builder.lanes(axis))
-
-    def at(self, builder: Builder, name: str, tile: Size, lane: Size) -> Size:
+        lane = builder.lanes(axis)
         if self.lines == 1:
             return builder.variable(name, tile * self.lanes + lane, self.length)
         per_line = expr.ceildiv(self.length, self.lanes)

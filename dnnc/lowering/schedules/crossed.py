@@ -72,7 +72,7 @@ def _looped(region: Region) -> Estimates:
                 share = min(_BYTES_IN_FLIGHT, rows.bytes / target.multiprocessors / 4) / in_flight
                 overhead = 0.3 * max(share - 1, 0) + 0.02 * max(-math.log2(share) - 0.5, 0) + 0.1 * (depth == 1)
                 overhead += 2 * blocks * rows.length * states * 4 / rows.bytes + 0.4 / columns + 0.01 * (unroll - 1)
-                overhead += 0.1 * max(8 / (resident * warps) - 1, 0) + 0.1 * (registers > 200)
+                overhead += 0.1 * max(8 / (resident * warps) - 1, 0) + 0.1 * (registers > 200) + 0.02 * (resident == 1)
                 footprint = cost.Footprint(
                     reach=cost.reach(host, [(host.kept, count), (rows.band, lanes * unroll)], {}),
                     elements=elements,

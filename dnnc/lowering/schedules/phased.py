@@ -149,10 +149,6 @@ class _Nest:
             builder.eviction = "evict_last"
             block.prefetch(own := tile(turn, job))
             builder.eviction = ""
-            if config.split > 1:
-                ahead = job + config.split
-                piece, inner = expr.unflatten(ahead % pieces, (self.steps, tiles))
-                block.announce((turn + ahead // pieces) * tiles + inner, piece)
             self._measure(block, own)
             builder.call("arrive", builder.address(counters, (turn, 0)))
 

@@ -18,6 +18,8 @@ _MOST_SCRATCH = 0.06
 _FREE_SCRATCH = 1 << 16
 _LAG_BYTES = (5 << 20, 8 << 20, 11 << 20)
 _BEST_LAG_BYTES = 9 << 20
+_LOADED_AHEAD = 96
+"""The bytes that the assembler lets a looping thread ask for before it waits."""
 
 
 def configs(region: Region) -> Estimates:
@@ -56,7 +58,7 @@ class _Sizes:
             wanted = max(min(self.lanes.target.multiprocessors * waves * 4 // tile.warps // tiles, steps), 1)
             pieces = math.ceil(steps / math.ceil(steps / wanted))
             config = replace(tile, pieces=pieces, merged=self._merged(pieces, 0))
-            in_flight = tiles * pieces * math.prod(tile.lanes + tile.unroll) * self.reading
+            in_flight = tiles * pieces * tile.threads * min(self._thread_bytes(tile), _LOADED_AHEAD)
             idleness = 0.2 * max(min(self.bytes / 4, 6e6) / in_flight - 1, 0)
             overhead = self.count * self.length * self.reading / self.bytes + idleness + pieces / 20000
             yield from self._estimate(config, pieces, self.count, overhead + 6 / self._thread_bytes(tile))

@@ -103,16 +103,8 @@ def _lagged(region: Region, config: Config) -> Kernel:
     builder.eviction = ""
     block.prefetch(finished, are_small=True)
 
-    def measure() -> None:
-        builder.eviction = ""
-        parts = [part for state in block.measure(stage, measured).values() for part in state]
-        builder.publish(builder.address(scratch, (early, 0)), parts + parts[:1] * (width - len(parts)))
-
-    if config.split > 1:
-        ahead = builder.variable("ahead", ticket + config.split, total)
-        block.announce(ahead // pieces, ahead % pieces)
-    if not config.stages:
-        measure()
+    parts = [part for state in block.measure(stage, measured).values() for part in state]
+    builder.publish(builder.address(scratch, (early, 0)), parts + parts[:1] * (width - len(parts)))
 
     # A tile with fewer lanes than threads is copied across warps. Each would poll by itself, and only one be heard.
     axis = builder.axis(max(next_power_of_two(region.buckets.most(pieces)), config.threads))
@@ -123,6 +115,4 @@ def _lagged(region: Region, config: Config) -> Kernel:
         emitter.reduced[element] = monoids.combine(builder, element.reduce, [partial])
     builder.eviction = "evict_first"
     block.finish(finished, builder.validity(late))
-    if config.stages:
-        measure()
     return builder.finish(f"{region.name}_row_lagged", total + lag, config.warps)

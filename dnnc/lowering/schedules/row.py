@@ -63,12 +63,14 @@ def configs(region: Region) -> Estimates:
 
     can_lag = len(rows.stages) == 1 and rows.writes_last
     if can_lag and all(dtype is F32 for element in rows.stages[0] for dtype in state_dtypes(element.reduce)):
+        tensors = max(sum(not access.is_write for access in region.major), 1)
         for (lanes, unroll), warps, megabytes in itertools.product(_LAGGED_PIECES, (4, 8), (1, 4, 6, 8)):
             piece = lanes * unroll
             config = Config("row", warps, (1, lanes), (unroll,), lag=(megabytes << 20) // (piece * itemsize))
             _, pieces = rows.tiles(config)
             if 1 < pieces <= _MOST_LAGGED_PIECES and piece <= 64 * 32 * warps and rows.fits_scratch(pieces):
-                yield estimate(config, _lag_overhead(region, rows.length * itemsize, megabytes << 20, piece * itemsize))
+                sizes = rows.length * itemsize, megabytes << 20, piece * itemsize
+                yield estimate(config, _lag_overhead(region, *(size * tensors for size in sizes)))
 
 
 def _staging_overhead(rows: Rows, config: Config) -> float:

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Index, Shape, Size
-from dnnc.lowering.region import Region, stride_along
+from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import cost, pointwise
 from dnnc.lowering.target import VECTOR_BYTES, Buffer
 
@@ -22,8 +22,10 @@ Runs = Mapping[Index, int]
 _LONGEST_RUN = 20
 _LONGEST_PERIOD = 8
 _MOST_PADDING = 1.15
-K = dict(ld=2.0, term=1.0, fixed=40.0, rate=30.0, l1=1.0, lat=1.0, p=4.0, halo=0.03, foot=0.01, rag=0.05, r0=16.0, rw=0.5, ra=1.0, op=0.5, dig=10.0, narrow=0.02, w=0.01, tlat=1.0, tnarrow=8.0, epi=10.0, part=1.0, tr=1.0, trw=0.8, tfix=4.0, looplat=0.2, tslow=1.0)
-K |= {'r0': 14.7, 'rw': 0.55, 'ra': 0.4, 'ld': 1.0, 'fixed': 68.4, 'rate': 23.6, 'l1': 0.4, 'lat': 1.06, 'p': 6, 'halo': 0.0275, 'foot': 0.0156, 'rag': 0.113, 'op': 0.215, 'dig': 14.4, 'narrow': 0.00374, 'w': 0.00615}
+
+# Of one multiprocessor, and fitted to timings on an H100.
+_INSTRUCTIONS_PER_US = 1.8e5
+_LINES_PER_US = 1.4e5
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Traffic:
     """The cache lines that its warp asks for."""
     words: float = 0
     """Registers, if all were loaded at once."""
+
+    @property
+    def instructions(self) -> float:
+        """With the addresses, the masks and the conversions."""
+        return self.accesses + self.narrow + 0.2 * self.words
 
     def __add__(self, other: Traffic) -> Traffic:
         return Traffic(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -71,16 +78,12 @@ class Stencil:
         if self.fastest not in expr.indices(*index):
             along, accesses, pitch = 1, 1.0, 0
         elif self.fastest in self.moving:
-            pitch, width = self._pitch(buffer, index, runs[self.fastest])
+            pitch, width = _pitch(buffer, index, self.fastest, runs[self.fastest])
             accesses = min(pitch, along) / width + math.ceil(0.7 * max(along - pitch, 0))
         else:
             along, accesses, pitch = vector, math.ceil(vector * size / VECTOR_BYTES), vector
         lines, words = accesses * max(pitch * size / 4, 1), max(along * size / 4, accesses)
         return Traffic(*(rows * n for n in (along, along * (size < 4), accesses, lines, words)))
-
-    def _pitch(self, buffer: Buffer, index: Shape, run: int) -> tuple[int, int]:
-        """How far apart neighbouring lanes are, and how many elements make a vector."""
-        return _pitch(buffer, index, self.fastest, run)
 
     def _runs(self, axis: Index) -> list[int]:
         """Whole periods. Along memory they must be vectors, or neighbouring lanes would not be neighbours there."""
@@ -106,6 +109,7 @@ def period(axis: Index, indices: Sequence[Size]) -> int:
 
 @lru_cache(1 << 8)
 def _pitch(buffer: Buffer, index: Shape, axis: Index, run: int) -> tuple[int, int]:
+    """How far apart neighbouring lanes are, and how many elements make a vector."""
     origin: dict[Index, Size] = dict.fromkeys(expr.indices(*index), 0)
     start, following = (expr.locate(index, origin | {axis: at}) for at in (0, run))
     pitch = max(abs(expr.content(buffer.offset(following) - buffer.offset(start))), 1)
@@ -125,9 +129,10 @@ def resident_threads(registers: float) -> float:
     return min(65536 / registers, 2048)
 
 
-def together(*times: float) -> float:
-    """Limits that are close to each other all cost something."""
-    return float(sum(time ** K["p"] for time in times) ** (1 / K["p"]))
+def microseconds(moving: float, instructions: float, lines: float, waiting: float) -> float:
+    """From the times of memory and of latency, and a multiprocessor's counts. Limits near each other all cost."""
+    times = moving, instructions / _INSTRUCTIONS_PER_US, lines / _LINES_PER_US, waiting
+    return float(sum(time**6 for time in times) ** (1 / 6))
 
 
 def compile_seconds(accesses: float, operations: float) -> float:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable
+from dataclasses import dataclass
 from functools import cache
 
 from dnnc.ir import expr
-from dnnc.ir.expr import Index, Shape, Size
+from dnnc.ir.expr import Index, Size
 from dnnc.ir.graph import Const, Map, Node, View, guards_at, operand_index
 from dnnc.ir.groups import Element, Group
 from dnnc.lowering.builder import Builder
@@ -59,6 +60,14 @@ def _keeps_signs(node: Map) -> bool:
     return all(x.value > 0 for x in node.operands[1:] if isinstance(x, Const))
 
 
+@dataclass(frozen=True)
+class Stretch:
+    first: Size
+    count: Size
+    is_whole: bool
+    """Whether the bounding guards hold all over its tiles, and those lie inside the sweep."""
+
+
 class Support:
     """For a block's rows: `row` is a variable for `start` and the lanes after it."""
 
@@ -80,17 +89,21 @@ class Support:
                 self._firsts += [(-high, -low)] * (sign > 0)
                 self._lasts += [(low, high)] * (sign < 0)
 
-    def steps(self, lanes: int, first: Size, count: Size) -> tuple[Size, Size]:
-        """The first and the count of those that add anything, among so many from the `first`."""
+    def stretches(self, lanes: int, first: Size, count: Size) -> list[Stretch]:
+        """Of so many steps from the first."""
+        length = self._sweep.extent
+        is_even = expr.content(length) % lanes == 0
         start = self._best("max", first, *(least // lanes for least, _ in self._firsts))
         ends = (most // lanes + 1 for _, most in self._lasts)
-        return start, self._best("min", first + count, expr.ceildiv(self._sweep.extent, lanes), *ends) - start
-
-    def wholeness(self, start: Size, lanes: int) -> Shape:
-        """The conditions under which a step from `start` lies inside the sweep, and the guards hold all over it."""
-        length, last = self._sweep.extent, start + lanes - 1
-        inside = [length - 1 - last] * (expr.content(length) % lanes > 0)
-        return *inside, *(start - most for _, most in self._firsts), *(least - last for least, _ in self._lasts)
+        stop = self._best("min", first + count, expr.ceildiv(length, lanes), *ends)
+        whole_start = self._best("max", start, *(expr.ceildiv(most, lanes) for _, most in self._firsts))
+        whole_start = self._best("min", whole_start, stop) if self._firsts else start
+        whole_stop = self._best(
+            "min", stop, *[length // lanes] * (not is_even), *((least + 1) // lanes for least, _ in self._lasts)
+        )
+        whole_stop = self._best("max", whole_stop, whole_start) if whole_stop != stop else stop
+        edges = (start, whole_start, False), (whole_start, whole_stop, True), (whole_stop, stop, False)
+        return [Stretch(begin, end - begin, is_whole) for begin, end, is_whole in edges if begin != end]
 
     def _best(self, op: str, first: Size, *others: Size) -> Size:
         sign, builder = 1 if op == "max" else -1, self._builder

@@ -7,88 +7,36 @@ Blocks leave the sums of their pieces to a second kernel, which adds them in a f
 from __future__ import annotations
 
 import itertools
-import math
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Index, Size
 from dnnc.ir.groups import Element
 from dnnc.lowering import monoids
-from dnnc.lowering.emitter import MOST_UNROLLED_WINDOW
 from dnnc.lowering.kernel import Kernel, Value, in_order
 from dnnc.lowering.monoids import Partial, State
-from dnnc.lowering.region import Band, Region, memory_order
-from dnnc.lowering.schedules import cost, stencil
-from dnnc.lowering.schedules.config import Config, Estimates
+from dnnc.lowering.region import Region
+from dnnc.lowering.schedules.config import Config
 from dnnc.lowering.schedules.cover import Cover
+from dnnc.lowering.schedules.taps_cost import Sums, applies, configs
 from dnnc.lowering.schedules.walk import Walk
 from dnnc.lowering.target import Buffer, next_power_of_two
 from dnnc.lowering.widening import Widening
+
+__all__ = ["applies", "build", "configs"]
 
 _SUMMED_AT_ONCE = 8
 _FINISHING_ROWS = 8
 _FINISHING_PIECES = 512
 
 
-def applies(region: Region) -> bool:
-    """Whether it is one float sum, and some short kept axes shift a read along the summed ones."""
-    group = region.group
-    if len(group.reductions) != 1 or group.lookups or any(map(group.space_of, group.writes)):
-        return False
-    node, taps = group.reductions[0].reduce, _taps(region)
-    is_short = isinstance(count := region.extent(taps), int) and 1 < count <= MOST_UNROLLED_WINDOW
-    return node.monoid == "add" and node.dtype.is_float and is_short
-
-
-def configs(region: Region) -> Estimates:
-    sums = _Sums(region)
-    indices = [i for read in region.group.reads for i in read.at]
-    moving = [a for a in sums.summed if any(a in expr.indices(i) and expr.indices(i) & set(sums.taps) for i in indices)]
-    fastest, taps, channels = sums.order[-1], region.most(sums.taps), region.most(sums.channels)
-    st = stencil.Stencil(region, indices, moving, fastest)
-    for at, runs in enumerate(st.patches()):
-        outputs = math.prod(runs.values())
-        every = runs | {a: int(a.extent) for a in sums.taps}
-        for vector in st.vectors():
-            loads = sum((st.traffic(region.buffers[x], index, every, vector) for x, index in region.group.reads), stencil.Traffic())
-            seconds = stencil.compile_seconds(loads.accesses, outputs * taps + 2 * loads.elements / vector)
-            registers = 20 + taps * vector + 0.8 * loads.words
-            if at and (seconds > 2.5 or registers > 230):
-                continue
-            for warps, resident, across in itertools.product((2, 4, 8), (8, 12, 16, 24, 32, 48, 64, 128), (16, 32) if fastest in sums.channels else (1,)):
-                lanes = (across * vector, 32 * warps // across)
-                pieces = max(132 * resident // warps * lanes[0] // channels, 1)
-                pieces = min(pieces, math.ceil(region.most(sums.summed) / outputs / lanes[1]))
-                config = Config("taps", warps, lanes, tuple(runs.get(a, 1) for a in sums.summed), pieces)
-                pad = math.prod(cost.padding(region.most([a]), n) for a, n in runs.items())
-                yield config, pad * ((loads.narrow + 2 * loads.accesses + 40) / outputs / vector + taps) / (taps + 10) + registers / 400 + abs(math.log2(resident * registers / 2048)) / 10 + abs(warps - 4) / 50
-
-
 def build(region: Region, config: Config) -> list[Kernel]:
-    sums = _Sums(region)
+    sums = _Nest(region)
     shape = (region.extent(sums.taps), config.pieces * region.extent(sums.channels))
     partials = Buffer.dense("partial", sums.element.node.dtype, shape)
     return [sums.measure(config, partials), sums.finish(config.pieces, partials)]
 
 
-def _taps(region: Region) -> Band:
-    group = region.group
-    dims = (expr.indices(i) for read in group.reads for i in read.at)
-    shifting = {axis for axes in dims if axes.intersection(group.space_of(group.reductions[0])) for axis in axes}
-    return tuple(axis for axis in group.kept if axis in shifting)
-
-
-class _Sums:
-    """In the group's own axes. The region merges summed ones, which only the padding tells apart."""
-
-    def __init__(self, region: Region) -> None:
-        self.region, self.taps, (self.element,) = region, _taps(region), region.group.reductions
-        group = region.group
-        offset = region.leader.buffer.offset(group.reads[region.accesses.index(region.leader)].at)
-        space = group.space_of(self.element)
-        self.order = memory_order(offset, [a for a in (*group.kept, *space) if a not in self.taps], region.buckets)
-        self.summed = tuple(axis for axis in self.order if axis in space)
-        self.channels = tuple(axis for axis in self.order if axis not in space)
-
+class _Nest(Sums):
     def measure(self, config: Config, partials: Buffer) -> Kernel:
         """Lanes run over the pieces' channels as one band, so no count of channels leaves any idle."""
         region, emitter, node = self.region, Widening(self.region.emitter()), self.element.reduce
@@ -102,7 +50,7 @@ class _Sums:
         fixed = [region.positions(self.channels, channel) | region.positions(self.taps, tap) for tap in taps]
         carried = [x for _ in taps for x in monoids.accumulators(node, in_order(filter(None, (down, across))))]
         steps, reduced = expr.ceildiv(patches, config.pieces * height), region.group.reduced_index(node)
-        with builder.loop(steps, monoids.empty_state(node) * len(taps), carried, config.stages, is_rolled=True) as (step, loop):
+        with builder.loop(steps, monoids.empty_state(node) * len(taps), carried, is_rolled=True) as (step, loop):
             patch = builder.variable("patch", (step * config.pieces + piece) * height + builder.lanes(down), patches)
             starts = expr.unflatten(patch, counts)
             totals: list[State] = [(total,) for total in loop.carried]
