@@ -181,9 +181,8 @@ class Emitter:
                     total = self._added(partials.pop().state if partials else (), factors)
                     partials = [Partial(total)] if total else []
                 elif not (is_zero(factors[0]) and node.monoid == "add"):
-                    partials.append(
-                        Partial(monoids.lift(builder, node, *factors, expr.flatten(outer + inner, extents)))
-                    )
+                    place = expr.flatten(outer + inner, extents)
+                    partials.append(Partial(monoids.lift(builder, node, factors[0], place)))
             if node.monoid == "argmax" and not looped:
                 return functools.reduce(self._first_greatest, (partial.state for partial in partials))
             return monoids.combine(builder, node, partials) if partials else monoids.empty_state(node)

@@ -229,6 +229,8 @@ class Kernel:
     """Whether it may be launched while the kernel before it still runs."""
     registers: int = 0
     """If not 0, the most that a thread may have, so that more blocks fit on a multiprocessor."""
+    loads_early: bool = False
+    """Whether its loops start the next step's loads along with their first product."""
 
     def started_early(self) -> Kernel:
         return replace(self, body=[Call((), "await_previous_kernel", ()), *self.body], starts_early=True)

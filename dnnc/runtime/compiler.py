@@ -23,7 +23,7 @@ from dnnc.lowering import kernel as ir
 from dnnc.lowering.printer import print_kernel, triton_type
 from dnnc.lowering.schedules import Config
 from dnnc.lowering.target import Target
-from dnnc.runtime import interpreter, ptxas
+from dnnc.runtime import early_loads, interpreter, ptxas
 from dnnc.triton_kernels.threads import TRITON_BYTES
 
 # The passes form the fused multiply-adds that are allowed, and only kernels that ask for it flush subnormals.
@@ -46,6 +46,7 @@ class Kernel:
     starts_early: bool = field(repr=False)
     layout: ir.ThreadLayout | None = field(repr=False)
     registers: int = field(repr=False)
+    loads_early: bool = field(repr=False)
 
     @staticmethod
     def of(kernel: ir.Kernel, config: Config, target: Target) -> Kernel:
@@ -63,6 +64,7 @@ class Kernel:
             kernel.starts_early,
             kernel.layout,
             kernel.registers,
+            kernel.loads_early,
         )
 
     def compile(self) -> Assembly:
@@ -84,7 +86,8 @@ class Binary(NamedTuple):
 
 def binary(kernel: Kernel) -> Binary:
     """From Triton's cache folder, if it is there. The caller holds `LANGUAGE_LOCK`, or is alone in its process."""
-    described = kernel.source, kernel.types, kernel.aligned, kernel.capability, kernel.warps, kernel.registers
+    options = kernel.capability, kernel.warps, kernel.registers, kernel.loads_early
+    described = kernel.source, kernel.types, kernel.aligned, options
     folder = get_cache_manager(_digest(repr((described, _toolchain(), get_cache_invalidating_env_vars()))))
     if file := folder.get_file("binary"):
         stored = Path(file).read_bytes()
@@ -102,7 +105,8 @@ def binary(kernel: Kernel) -> Binary:
 @cache
 def _toolchain() -> str:
     """What else a binary depends on."""
-    files = [*sorted(Path(__file__).parents[1].glob("triton_kernels/*.py")), Path(ptxas.__file__), Path(__file__)]
+    files = sorted(Path(__file__).parents[1].glob("triton_kernels/*.py"))
+    files += map(Path, (early_loads.__file__, ptxas.__file__, __file__))
     return _digest(repr((triton.__version__, [file.read_bytes() for file in files])))
 
 
@@ -128,6 +132,7 @@ def _compile(kernel: Kernel) -> Assembly:
     asm, metadata = {}, {"target": target, **vars(options)}
     for name, stage in stages.items():
         module = stage(module, metadata)
+        module = early_loads.load_early(module) if name == "ttgir" and kernel.loads_early else module
         module = ptxas.avoid_miscompiles(module) if name == "ptx" else module
         asm[name] = module if name == "cubin" else str(module)
     assert not metadata["global_scratch_size"]

@@ -210,7 +210,9 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _instruction(text: Any, constraints: str, operands: Sequence[Any], *_: Any, **__: Any) -> Any:
-    name = str(getattr(text, "value", text)).split()[0]
+    name, *words = str(getattr(text, "value", text)).split()
+    if "mul.rn.f32" in words:  # the one block of instructions only skips products by 1
+        return operands[0] * operands[1]
     if name == "griddepcontrol.wait;":
         return None
     function = _INSTRUCTIONS[name]

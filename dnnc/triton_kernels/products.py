@@ -20,6 +20,28 @@ def opaque(count):
     return count * tl.num_programs(1)
 
 
+@triton.constexpr_function
+def _shrinking(count):
+    """The factors' common bits are those of 1 only if all are 1. In a tree, the assembler merges equal factors."""
+    tree = [f"mov.b32 t{count + at}, ${2 * count + at};" for at in range(count)]
+    tree += [f"and.b32 t{at}, t{2 * at}, t{2 * at + 1};" for at in range(count - 1, 0, -1)]
+    test = "setp.ne.b32 p, t1, 0x3F800000; vote.sync.any.pred p, p, -1; @!p bra.uni SAME;"
+    products = [f"mul.rn.f32 ${at}, ${at}, ${2 * count + at};" for at in range(count)]
+    return " ".join([f"{{ .reg .pred p; .reg .b32 t<{2 * count}>;", *tree, test, *products, "SAME: }"])
+
+
+@triton.constexpr_function
+def _in_place(count):
+    return ",".join(["=r"] * count + [str(at) for at in range(count)] + ["r"] * count)
+
+
+@triton.jit
+def shrink_rows(total, factors, count: tl.constexpr):
+    """By factors from 0 to 1, which are mostly 1. A warp with no other skips it. A thread has `count` elements."""
+    operands = [total, factors[:, None]]
+    return tl.inline_asm_elementwise(_shrinking(count), _in_place(count), operands, tl.float32, True, count)
+
+
 @triton.jit
 def load_from_word(pointer, mask, place: tl.constexpr):
     """The narrow element that lies `place` after `pointer`, which is at the start of a 32-bit word."""

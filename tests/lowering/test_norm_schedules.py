@@ -182,3 +182,10 @@ def test_a_sum_that_needs_its_sibling_whole_stays_apart():
     function = compiled("%x: f32[N, 40]", body, "%y, %total")
     check(function, N=9)
     assert "crossed" not in {kernel.config.schedule for kernel in function.kernels}
+
+
+def test_a_tile_within_one_channel_loads_its_scale_once(choose):
+    choose(lambda legal: next(x for x in legal if x.lanes == (1, 4096) and x.lag))
+    function = compiled("%x: f16[1, 4, 64, 64], %scale: f32[4]", "%y = group_norm(%x, groups = 2, scale = %scale)")
+    check(function)
+    assert "tensor<4096x!tt.ptr<f32>" not in function.kernels[0].compile().asm["ttir"]

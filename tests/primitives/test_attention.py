@@ -1,4 +1,6 @@
+import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -124,6 +126,62 @@ def test_the_written_out_form_gets_the_same_kernel():
     ]
 
 
+def planned(function, tensors, target=Target()):
+    graph, sizes = function.specialize(tensors, {})
+    return Executable(graph).plan(tensors, (), sizes, target, dnnc.tuning.session.chooser).launches
+
+
+def test_a_causal_mask_in_pytorch_skips_tiles():
+    def attend(q, k, v):
+        position = torch.arange(q.shape[2], device=q.device)
+        return (q @ k.mT * 0.3).masked_fill(position[:, None] < position, -INF).softmax(-1) @ v
+
+    ours, tensors = dnnc.jit(attend), operands(1, 1, 150, 150, batch=1, dtype=torch.bfloat16)
+    torch.testing.assert_close(ours(*tensors), attend(*tensors), rtol=2e-2, atol=2e-2)
+    assert ours.kernels[0].source.count("for ") == 2
+
+
+def capped(stages):
+    return lambda legal: next((x for x in legal if getattr(x, "registers", 0) and x.stages == stages), legal[0])
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_blocks_that_take_turns(choose, stages, is_masked):
+    choose(capped(stages))
+    tensors = operands(3, 3, 272, 272, 64, 64, torch.float16, batch=1)
+    masks = [randn(1, 1, 1, 272, dtype=torch.float16)] * is_masked
+    ours, theirs = (lambda *qkv, f=f: f(*qkv, causal=True) for f in (ops.attention, reference))
+    assert_matches(ours, theirs, *tensors, *masks, rtol=1e-2, atol=1e-2)
+    assert ops.attention.kernels[0].config.registers
+
+
+@pytest.mark.parametrize(
+    ("mask", "order"),
+    [
+        ("", ["dot", "copy", "dot_wait", "dot", "dot_wait"]),
+        (", %m", ["dot", "dot_wait", "load", "copy", "dot", "dot_wait"]),
+    ],
+)
+def test_loads_start_once_their_buffers_are_free(choose, mask, order):
+    choose(capped(2))
+    parameters = ", ".join(f"%{x}: bf16[8, 8, 2048, 128]" for x in "qkv") + ", %m: f32[8, 1, 1, 2048]"
+    function = compiled(parameters, f"%y = attention(%q, %k, %v{mask})")
+    (launch,) = planned(function, on_meta(function))
+    step = launch.kernel.compile().asm["ttgir"].split("scf.for")[1].split("scf.yield")[0]
+    ops_in_order = re.findall(r"(?:warp_group_|local_|async_)(dot_wait|dot|load|copy)", step)
+    assert [op for op, _ in itertools.groupby(ops_in_order)] == order
+
+
+def on_meta(function):
+    return [torch.empty(p.type.dims, dtype=p.type.dtype.storage, device="meta") for p in function.parameters]
+
+
+def test_values_of_a_named_width_have_a_gradient():
+    function = compiled("%q: f32[1, 1, 9, 16], %v: f32[1, 1, 9, W]", "%y = attention(%q, %q, %v)")
+    assert_matches(function, lambda q, v: reference(q, q, v), randn(1, 1, 9, 16), randn(1, 1, 9, 5))
+
+
 def test_a_sliding_window_with_dropout_and_a_cap(largest_buffer):
     def attend(q, k, v, seed, drop):
         ahead = torch.arange(90, device=q.device)[:, None] - torch.arange(90, device=q.device)
@@ -155,9 +213,7 @@ def test_probabilities_that_are_returned_keep_their_rounding():
 def test_the_first_choice_fits_the_gpu(dtype, depth, capability):
     target = Target(capability=capability, shared_bytes={80: 99 << 10, 90: 227 << 10}[capability])
     function = compiled(", ".join(f"%{x}: {dtype}[1, 8, 1024, {depth}]" for x in "qkv"), "%y = attention(%q, %k, %v)")
-    tensors = [torch.empty(p.type.dims, dtype=p.type.dtype.storage, device="meta") for p in function.parameters]
-    graph, sizes = function.specialize(tensors, {})
-    for launch in Executable(graph).plan(tensors, (), sizes, target, dnnc.tuning.session.chooser).launches:
+    for launch in planned(function, on_meta(function), target):
         assert launch.kernel.compile().shared_bytes <= target.shared_bytes
 
 

@@ -32,9 +32,10 @@ from dnnc.lowering.widening import Widening
 __all__ = ["build", "configs"]
 
 
-def build(region: Region, config: Sweeping) -> list[Kernel]:
+def build(region: Region, config: Config) -> list[Kernel]:
+    assert isinstance(config, Sweeping)
     first, *others = _kernels(region, config)
-    return [replace(first, registers=config.registers), *others]
+    return [replace(first, registers=config.registers, loads_early=config.registers > 0), *others]
 
 
 def _kernels(region: Region, config: Sweeping) -> list[Kernel]:
@@ -162,7 +163,7 @@ class _Sweep(_Block):
             shrink = self.exp(top, following)
             added = builder.collapse("add", weights, self.sweep_axis, "sum")
             softmax = following, builder.apply("fma", total, shrink, added, name="sum")
-            totals = [builder.apply("mul", x, shrink, name="total") for x in totals]
+            totals = [self._shrunk(x, shrink) for x in totals]
         axes = self.row_axis, self.sweep_axis, self.column_axis
         for at, blend in enumerate(group.products):
             left, right = group.factors(blend)
@@ -174,6 +175,14 @@ class _Sweep(_Block):
             # Left running, it would hold its factor's registers while the next scores need theirs.
             totals[at] = awaited(builder, total) if self.is_capped else total
         return *totals, *softmax
+
+    def _shrunk(self, total: Operand, factor: Operand) -> Operand:
+        """A branch would hold up products that are still running."""
+        elements = math.prod(axis.size for axis in total.axes) // self.config.threads
+        if self.is_capped and total.dtype is F32 and elements > 1:
+            assert isinstance(total, Value)
+            return self.builder.call("shrink_rows", total, factor, elements, like=[total])[0]
+        return self.builder.apply("mul", total, factor, name="total")
 
     def _is_weights(self, factor: Element) -> bool:
         """Whether it is just the softmax's exponentials, which are 0 wherever the scores were masked."""

@@ -14,6 +14,7 @@ from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
 from dnnc.lowering.schedules.factors import is_zero_filled
 from dnnc.lowering.schedules.product_cost import WGMMA_ROWS
 from dnnc.lowering.target import next_power_of_two
+from dnnc.passes.uses import Use, is_once_a_column
 
 _MOST_TILE = 256
 _MOST_PIECES = 64
@@ -88,6 +89,8 @@ class _Problem:
         loaded = {read.node for read in group.reads}
         self.is_direct = self.itemsize == 2 and all(is_zero_filled(factor.node, loaded) for factor in factors)
         """Whether the factors go from memory straight to the tensor cores."""
+        self.vectors = sum(is_once_a_column(Use(group, read.at)) for read in group.reads)
+        """How many reads have an element for each column of the scores."""
         self.words = max(x.dtype.itemsize for x in dots) // 4
 
     def is_wgmma(self, config: Config) -> bool:
@@ -121,7 +124,11 @@ class _Problem:
         (height, step, width), group = config.lanes, self.region.group
         tiles = len(group.products) * width + (len(group.scores) + 0.25) * step
         held = 0 if self.is_wgmma(config) else sum(self.depths.values()) * self.itemsize / 4
-        return height * (tiles * self.words + held) * (2 if self.is_plain else 1) / config.threads + 30
+        return (
+            height * (tiles * self.words + held) * (2 if self.is_plain else 1) / config.threads
+            + 30
+            + self.vectors * step / 8
+        )
 
     def register_caps(self, config: Config) -> list[int]:
         """Those that let one more block fit than the assembler's own choice would, at the cost of few spills."""

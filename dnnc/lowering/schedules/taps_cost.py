@@ -15,12 +15,14 @@ from dnnc.lowering.schedules.stencil import Runs, Stencil, Traffic
 _MOST_COMPILE_SECONDS = 2.5
 _LAUNCHES_US = 6
 _STEP_INSTRUCTIONS = 40
-_SUMMING_INSTRUCTIONS = 60
-_LATENCY_US = 1.0
+_SUMMING_INSTRUCTIONS = 80
+_LATENCY_US = 1.5
+_LOAD_US = 0.06
 _STALL_US = 0.0012
-_HALO_COST = 0.005
+# What slows memory down, as shares of its time.
+_HALO_COST = 0.03
 _CROWDING_COST = 0.05
-_NARROW_COST = 0.08
+_NARROW_COST = 0.04
 
 
 def applies(region: Region) -> bool:
@@ -84,11 +86,13 @@ class _Thread:
         self.patches = math.prod(math.ceil(region.most([axis]) / runs.get(axis, 1)) for axis in sums.summed)
         self.channels, self.moved = region.most(sums.channels), sum(access.bytes for access in region.accesses)
         self.instructions = outputs * self.totals + self.loads.instructions + _STEP_INSTRUCTIONS
-        self.registers = 20 + 1.1 * self.totals + 1.05 * self.loads.words
+        self.is_column, self.itemsize = patches.fastest in sums.channels, patches.itemsize
+        # Where lanes lie along rows, the assembler spends few registers, and waits for loads in several turns.
+        self.latency = _LATENCY_US + _LOAD_US * self.loads.accesses * (not self.is_column)
+        self.registers = 20 + 1.1 * self.totals + (1.05 if self.is_column else 0.25) * self.loads.words
         operations = outputs * self.taps + 2 * self.loads.elements / vector
         self.compile_seconds = stencil.compile_seconds(self.loads.accesses, operations)
         self.halo = self.loads.elements * patches.itemsize * self.patches * self.channels / vector / self.moved - 1
-        self.is_column, self.itemsize = patches.fastest in sums.channels, patches.itemsize
 
     def microseconds(self, config: Config) -> float:
         """All blocks are equally long, so they run in whole waves."""
@@ -97,10 +101,10 @@ class _Thread:
         resident = min(max(stencil.resident_threads(self.registers) // config.threads, 1), turns)
         steps = math.ceil(self.patches / config.pieces / height)
         instructions = steps * self.instructions + _SUMMING_INSTRUCTIONS * self.totals
-        waiting = math.ceil(turns / resident) * ((steps + 2) * _LATENCY_US + instructions * _STALL_US)
+        waiting = math.ceil(turns / resident) * (steps * self.latency + instructions * _STALL_US)
         # Neighbours share their halos through the L1 cache, unless too much is on its way.
         crowding = resident * config.threads * self.loads.words * 4 / target.shared_bytes
-        slowness = 1 + _HALO_COST * self.halo + _CROWDING_COST * crowding
+        slowness = 1 + _HALO_COST * self.halo + _CROWDING_COST * crowding + 0.02 * (config.warps != 4)
         slowness += _NARROW_COST * self.is_column * 64 / (width * self.itemsize)
         moving = (self.moved * slowness + 8 * config.pieces * self.channels * self.taps) / target.bytes_per_us
         threads = turns * config.threads
