@@ -48,7 +48,7 @@ def _step(lines: list[str], stages: int) -> list[str]:
     # A ring of fewer buffers than stages refills the one that this step reads.
     refilled = {slot for slot, count in _SLOT.findall("".join(lines[: products[-1]])) if int(count) < stages}
     readers = [at for at, line in enumerate(lines) if refilled.intersection(_VALUE.findall(line)[1:])]
-    start = max(products[0], *readers, *_places(lines, "ttg.async_wait")) + 1
+    start = max([products[0], *readers, *_places(lines, "ttg.async_wait")]) + 1
     moved = _sources(lines, _places(lines, "ttg.async_commit_group"), start)
     is_safe = all(at > products[-1] and "({" not in lines[at] and "})" not in lines[at] for at in moved)
     if not is_safe or not set(readers) <= set(_places(lines, "ttg.local_load")):

@@ -145,7 +145,7 @@ def capped(stages):
     return lambda legal: next((x for x in legal if getattr(x, "registers", 0) and x.stages == stages), legal[0])
 
 
-@pytest.mark.parametrize("stages", [2, 3])
+@pytest.mark.parametrize("stages", [1, 2, 3])
 @pytest.mark.parametrize("is_masked", [False, True])
 def test_blocks_that_take_turns(choose, stages, is_masked):
     choose(capped(stages))

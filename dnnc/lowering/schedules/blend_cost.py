@@ -134,7 +134,7 @@ class _Problem:
         """Those that let one more block fit than the assembler's own choice would, at the cost of few spills."""
         needed, fitting = self.registers(config), self.region.target.shared_bytes // self.shared_bytes(config)
         caps = (_REGISTERS // (blocks * config.threads) // 8 * 8 for blocks in range(2, min(fitting, 4) + 1))
-        return [cap for cap in caps if 0.9 * needed <= cap < min(_LAVISHNESS * needed, 255)]
+        return [cap for cap in caps if self.is_wgmma(config) and 0.9 * needed <= cap < min(_LAVISHNESS * needed, 255)]
 
     def microseconds(self, config: Sweeping) -> float:
         (height, step, width), group, target = config.lanes, self.region.group, self.region.target
