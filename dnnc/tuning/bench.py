@@ -71,7 +71,9 @@ class Bench:
 
 def _statistics(region: Region) -> set[Buffer]:
     """Small operands of a reduction, such as variances. Near 0 they would leave its results to rounding errors."""
-    small = (x.buffer for x in region.accesses if not x.is_write and x not in region.major) if region.spaces else ()
+    if not region.group.spaces:
+        return set()
+    small = (x.buffer for x in region.accesses if not x.is_write and x not in region.major)
     return {buffer for buffer in small if buffer.dtype.is_float and buffer.dtype.bits >= 32}
 
 

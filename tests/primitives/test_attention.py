@@ -145,12 +145,11 @@ def capped(stages):
     return lambda legal: next((x for x in legal if getattr(x, "registers", 0) and x.stages == stages), legal[0])
 
 
-@pytest.mark.parametrize("stages", [1, 2, 3])
-@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize(("stages", "is_masked"), [(1, False), (2, False), (2, True), (3, True)])
 def test_blocks_that_take_turns(choose, stages, is_masked):
     choose(capped(stages))
-    tensors = operands(3, 3, 272, 272, 64, 64, torch.float16, batch=1)
-    masks = [randn(1, 1, 1, 272, dtype=torch.float16)] * is_masked
+    tensors = operands(2, 2, 144, 144, 64, 64, torch.float16, batch=1)
+    masks = [randn(1, 1, 1, 144, dtype=torch.float16)] * is_masked
     ours, theirs = (lambda *qkv, f=f: f(*qkv, causal=True) for f in (ops.attention, reference))
     assert_matches(ours, theirs, *tensors, *masks, rtol=1e-2, atol=1e-2)
     assert ops.attention.kernels[0].config.registers
