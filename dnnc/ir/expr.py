@@ -256,6 +256,17 @@ def is_nonnegative(size: Size) -> bool:
     return all(coefficient >= 0 for coefficient in terms(shifted).values())
 
 
+def as_extent(size: Size) -> Size:
+    """Plans take a symbolic dim to be at least 1, and to grow with its symbols. Any other must become a constant."""
+    return size if is_nonnegative(size - 1) and _grows(size) else int(size)
+
+
+def _grows(size: Size) -> bool:
+    digits = [atom for atoms in terms(size) for atom in atoms if isinstance(atom, Digit)]
+    are_plain = all(x.modulus is None and isinstance(x.divisor, int) and _grows(x.base) for x in digits)
+    return are_plain and all(coefficient > 0 for atoms, coefficient in terms(size).items() if atoms)
+
+
 def bound(size: Size, upper: bool) -> Size | None:
     """A bound over all values of the indices, in terms of symbols; None where none is known."""
     parts = []

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import operator
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import lark
 from lark import Token
@@ -14,6 +15,7 @@ from lark import Token
 from dnnc.errors import Error, Location, located, unknown
 from dnnc.ir import program
 from dnnc.ir.dtypes import DTYPES
+from dnnc.ir.expr import Size, Symbol, of
 from dnnc.ir.layouts import parse_layout
 from dnnc.ir.program import MAX_RANK, FunctionName, Item, Module, Type, ValueName, Word
 from dnnc.ir.verifier import Primitives, verify
@@ -26,8 +28,17 @@ _TERMINALS = {
     "WORD": "a name",
     "NUMBER": "a number",
     "ENGINE": "an engine",
+    "DIGITS": "an integer",
+    "SIGN": "'+' or '-'",
+    "TIMES": "'*' or '/' or '%'",
     "$END": "the end of the text",
 }
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv, "%": operator.mod}
+
+
+class _Formula(NamedTuple):
+    bracket: Token
+    size: Size
 
 
 def parse_module(text: str, file: str, primitives: Primitives) -> Module:
@@ -91,7 +102,9 @@ class _Builder(lark.Transformer[Token, Any]):
     def name(self, kind: Callable[[str, Location], _T], token: Token) -> _T:
         return kind(json.loads(token[1:]) if token[1] == '"' else token[1:], self.where(token))
 
-    def item(self, token: Token) -> Item:
+    def item(self, token: Token | _Formula) -> Item:
+        if isinstance(token, _Formula):
+            return token.size
         if token.type == "NUMBER":
             return int(token) if re.fullmatch(r"[-+]?[0-9]{1,19}", token) else float(token)
         if token.type == "WORD":
@@ -128,9 +141,26 @@ class _Builder(lark.Transformer[Token, Any]):
     def items(self, *tokens: Token) -> tuple[Token, ...]:
         return tokens
 
-    def positional(self, value: Token | tuple[Token, ...]) -> program.Argument:
-        if isinstance(value, Token):
-            return program.Argument(None, self.item(value), self.where(value))
+    def formula(self, bracket: Token, size: Size) -> _Formula:
+        return _Formula(bracket, size)
+
+    def arithmetic(self, left: Size, op: Token, right: Size) -> Any:
+        if op in "/%" and isinstance(right, int) and right < 1:
+            raise Error(f"a size is divided only by 1 or more, not by {right}", self.where(op))
+        return _ARITHMETIC[op](left, right)
+
+    def signed(self, sign: Token, size: Size) -> Any:
+        return self.arithmetic(0, sign, size)
+
+    def symbol(self, name: Token) -> Size:
+        return of(Symbol(str(name)))
+
+    def count(self, digits: Token) -> int:
+        return int(digits)
+
+    def positional(self, value: Token | _Formula | tuple[Token, ...]) -> program.Argument:
+        if isinstance(value, Token | _Formula):
+            return program.Argument(None, self.item(value), self.where(value if isinstance(value, Token) else value[0]))
         return program.Argument(None, tuple(map(self.item, value[1:])), self.where(value[0]))
 
     def named(self, keyword: Token, value: Token | tuple[Token, ...]) -> program.Argument:

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from dnnc.ir.expr import Expr
 from dnnc.ir.graph import Graph, Map, Node, topological
 from dnnc.ir.groups import Group
 from dnnc.ir.program import Argument, Call, Function, FunctionName, Item, Name, Statement, Type, Word
@@ -27,6 +28,8 @@ def print_type(declared: Type) -> str:
 def print_item(item: Item | tuple[Item, ...]) -> str:
     if isinstance(item, tuple):
         return f"[{_items(item)}]"
+    if isinstance(item, Expr):
+        return f"({item})".replace("//", "/")  # two would start a comment
     if not isinstance(item, Name):
         return str(item).lower()
     if isinstance(item, Word):

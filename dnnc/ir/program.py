@@ -10,6 +10,7 @@ import torch
 
 from dnnc.errors import Error, Location, unknown
 from dnnc.ir.dtypes import DType
+from dnnc.ir.expr import Expr
 from dnnc.ir.layouts import Layout
 
 MAX_RANK = 12
@@ -33,7 +34,8 @@ class Word(Name):
     """A bare word: an option such as `sum`, or the name of a dim."""
 
 
-Item: TypeAlias = ValueName | FunctionName | Word | bool | int | float
+Item: TypeAlias = ValueName | FunctionName | Word | Expr | bool | int | float
+"""An `Expr` is arithmetic on named dims: `(B * 12)`."""
 
 
 @dataclass(frozen=True)

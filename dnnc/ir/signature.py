@@ -12,16 +12,16 @@ from typing import Any, Literal
 
 from dnnc.errors import Error, located, unknown
 from dnnc.ir.dtypes import DType
-from dnnc.ir.expr import Expr
+from dnnc.ir.expr import Expr, as_extent
 from dnnc.ir.graph import Graph, Node
-from dnnc.ir.maps import as_node
+from dnnc.ir.maps import as_node, size_as_node
 from dnnc.ir.printer import print_item
 from dnnc.ir.program import Argument, FunctionName, Item, Name, ValueName, Word
 
 Cell = Callable[[Sequence[Node]], Graph]
 """An `@function` argument: gives the function's graph for operands like these."""
 
-Resolve = Callable[[Name], Any]
+Resolve = Callable[[Name | Expr], Any]
 
 ResultType = Callable[[dict[str, Any], Node], DType | None]
 """From the arguments and the first result, the default dtype; None for that of the first tensor operand."""
@@ -102,6 +102,9 @@ def _convert(value: Item | tuple[Item, ...], annotation: Any, what: str, resolve
         if isinstance(value, Name):
             if option == {ValueName: Node, FunctionName: Cell, Word: Expr}[type(value)]:
                 return resolve(value)
+        elif isinstance(value, Expr):
+            if option in (Expr, Node):
+                return (as_extent if option is Expr else size_as_node)(resolve(value))
         elif not isinstance(value, tuple):
             if option is Node:
                 return as_node(value)

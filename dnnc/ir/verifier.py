@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from dnnc.errors import Error, located, unknown
+from dnnc.ir.expr import Expr
 from dnnc.ir.program import Argument, Function, FunctionName, Module, Name, Statement, ValueName, Word
 from dnnc.ir.signature import Primitive
 
@@ -47,10 +48,13 @@ def _verify_function(function: Function, primitives: Primitives) -> None:
             raise Error(f"value {name.text!r} is defined twice", name.location)
         values.add(name.text)
 
-    def resolve(name: Name) -> None:
-        what, known = scopes[type(name)]
-        if name is not PIPED and name.text not in known:
-            raise unknown(what, name.text, sorted(known), name.location)
+    def resolve(item: Name | Expr) -> int:
+        """Any size will do for checking the arguments."""
+        for name in [Word(symbol.name) for symbol in item.variables] if isinstance(item, Expr) else [item]:
+            what, known = scopes[type(name)]
+            if name is not PIPED and name.text not in known:
+                raise unknown(what, name.text, sorted(known), name.location)
+        return 1
 
     for parameter in function.parameters:
         if parameter.type.dtype is None or parameter.type.dims is None:

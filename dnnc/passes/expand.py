@@ -12,7 +12,7 @@ from dnnc.errors import Error, located, unknown
 from dnnc.ir import storage
 from dnnc.ir.cells.rows import MixedRows
 from dnnc.ir.dtypes import F64, U8
-from dnnc.ir.expr import Shape, Size, Symbol, of, product
+from dnnc.ir.expr import Expr, Shape, Size, Symbol, of, product, substitute
 from dnnc.ir.graph import Graph, Input, Node, Output
 from dnnc.ir.maps import cast
 from dnnc.ir.printer import print_item
@@ -131,7 +131,12 @@ class Scope:
     def _shape(self, declared: Type) -> Shape:
         return tuple(self.dims[dim] if isinstance(dim, str) else dim for dim in declared.dims or ())
 
-    def _resolve(self, name: Name, piped: Sequence[Node]) -> Any:
+    def _resolve(self, name: Name | Expr, piped: Sequence[Node]) -> Any:
+        if isinstance(name, Expr):
+            try:
+                return substitute(name, {Symbol(dim): size for dim, size in self.dims.items()})
+            except ZeroDivisionError:
+                raise Error(f"{print_item(name)} divides by 0") from None
         if isinstance(name, FunctionName):
             return partial(_expand_cell, self.module[name.text])
         if isinstance(name, Word):
