@@ -29,10 +29,8 @@ def parse(text: str, name: str = "<string>") -> Module:
     return module
 
 
-def load(path: str | os.PathLike[str]) -> Module:
+def load_text(path: str | os.PathLike[str]) -> Module:
     """Reads a `.dnn` file. Its weights are the tensors named like parameters in a `.safetensors` file beside it."""
-    if not isinstance(path, str | os.PathLike):
-        raise Error(f"load takes a path, not a {type(path).__name__}")
     with file_errors("read", path):
         module = parse(Path(path).read_text(encoding="utf-8-sig"), str(path))
     if (weights := Path(path).with_suffix(".safetensors")).exists():

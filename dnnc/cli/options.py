@@ -13,8 +13,8 @@ import torch
 import typer
 
 from dnnc.api.compiled import Compiled, compile
-from dnnc.api.loading import load
 from dnnc.errors import Error, unknown
+from dnnc.frontends.files import load
 from dnnc.ir.graph import Input
 from dnnc.ir.program import Module
 from dnnc.passes.expand import Scope

@@ -1,0 +1,143 @@
+"""Finds the elements of small values that need no input: numbers, or arithmetic on named dims."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Collection
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from dnnc.errors import Error
+from dnnc.ir.dtypes import BOOL, DType
+from dnnc.ir.expr import Expr, Shape, Size, is_nonnegative
+from dnnc.ir.graph import Const, Gather, Graph, Iota, Map, Node, Output, Pick, Reduce, View, at, operand_index
+from dnnc.ir.maps import COMPARISONS
+from dnnc.ir.reductions import identity
+from dnnc.ir.views import replaced
+from dnnc.runtime.evaluator import evaluate
+
+_FINEST_FRACTION = 1 << 10
+"""A size times a finer one is rounded in f32, which arithmetic on names cannot follow."""
+
+
+class Unfolded(Error):
+    """The graph's structure needs the values of these inputs; or, if there are none, the sizes of its named dims."""
+
+    def __init__(self, message: str, inputs: Collection[str] = ()) -> None:
+        super().__init__(message)
+        self.inputs = inputs
+
+
+class Ratio(NamedTuple):
+    """The denominator is positive."""
+
+    numerator: Size
+    denominator: Size
+
+
+Element: TypeAlias = int | float | Expr | Ratio
+
+
+class Folder:
+    def __init__(self) -> None:
+        self.weights: dict[Node, torch.Tensor] = {}
+        self.extents: set[Size] = {1}
+        """Those that tensors have. Their formulas may not show that they are at least 0."""
+        self._found: dict[tuple[Node, Shape], Element] = {}
+
+    def elements(self, node: Node) -> list[Element]:
+        if not all(isinstance(extent, int) for extent in node.shape):
+            raise Unfolded(f"it needs each element of a tensor of shape {list(node.shape)}; fix those dims")
+        return [self._element(node, index) for index in itertools.product(*(range(int(n)) for n in node.shape))]
+
+    def is_size(self, size: Size) -> bool:
+        """True if it is provably 0 or more."""
+        known = (a * b for a, b in itertools.combinations_with_replacement(self.extents, 2))
+        return is_nonnegative(size) or any(is_nonnegative(size - extent) for extent in known)
+
+    def _element(self, node: Node, index: Shape) -> Element:
+        if (node, index) not in self._found:
+            self._found[node, index] = self._compute(node, index)
+        return self._found[node, index]
+
+    def _compute(self, node: Node, index: Shape) -> Element:
+        def operand(which: int) -> Element:
+            return self._element(node.operands[which], operand_index(node, node.operands[which], index))
+
+        match node:
+            case _ if node in self.weights:
+                return self.weights[node][tuple(map(int, index))].item()
+            case Const():
+                return node.value
+            case Iota():
+                return at([node.value], node, index)[0]
+            case View(operands=(source,)) if all(isinstance(extent, int) for extent in source.shape):
+                return operand(0) if all(int(guard) >= 0 for guard in at(node.guards, node, index)) else node.fill
+            case Gather(operands=(source, _)) if isinstance(position := operand(1), int):
+                place = replaced(operand_index(node, source, index), node.axis, position)
+                return self._element(source, place) if 0 <= position < int(source.shape[node.axis]) else 0
+            case Map(op="select"):
+                return operand(1 if operand(0) else 2)
+            case Map():
+                return self._scalar(
+                    node.op, node.dtype, node.operands[0].dtype, *map(operand, range(len(node.operands)))
+                )
+            case Pick(operands=(Reduce(monoid="add" | "mul" | "min" | "max", operands=(source,)) as over,)):
+                places = itertools.product(*(range(int(extent)) for extent in over.extents))
+                terms = [self._element(source, operand_index(over, source, index, place)) for place in places]
+                combine = functools.partial(self._scalar, over.monoid, node.dtype, node.dtype)
+                return functools.reduce(combine, terms) if terms else identity(over.monoid, node.dtype)
+        raise Unfolded(f"it needs the value of {node.name!r}, which is more than arithmetic on shapes")
+
+    def _scalar(self, op: str, dtype: DType, given: DType, *operands: Element) -> Element:
+        if len(numbers := [x for x in operands if isinstance(x, int | float)]) == len(operands):
+            scalar = Map(dtype, (), tuple(Const(given, (), (), x) for x in numbers), op)
+            return evaluate(Graph("", (), (Output("", scalar),)), [], {}, in_f32=True)[0].item()
+        if op == "cast" and dtype is BOOL:
+            return self._scalar("ne", dtype, given, operands[0], 0)
+        ratios = [ratio for x in operands if (ratio := _as_ratio(x))]
+        found = self._symbolic(op, dtype, *ratios) if len(ratios) == len(operands) else None
+        if found is None:
+            shown = " and ".join(f"({x[0]}) / ({x[1]})" if isinstance(x, Ratio) else str(x) for x in operands)
+            raise Unfolded(f"it needs `{op}` of {shown}, which depends on the sizes; fix those dims")
+        if isinstance(found, Ratio) and found.numerator // found.denominator * found.denominator == found.numerator:
+            return found.numerator // found.denominator
+        return found
+
+    def _symbolic(self, op: str, dtype: DType, a: Ratio, b: Ratio = Ratio(0, 1)) -> Element | None:
+        left, right, common = a.numerator * b.denominator, b.numerator * a.denominator, a.denominator * b.denominator
+        signs = self._signs(left - right)
+        match op:
+            case "add" | "sub":
+                return Ratio(getattr(operator, op)(left, right), common)
+            case "mul":
+                return Ratio(a.numerator * b.numerator, common)
+            case "div" if right != 0 and self.is_size(right):
+                return Ratio(left, right)
+            case "floor":
+                return a.numerator // a.denominator
+            case "ceil":
+                return (a.numerator + a.denominator - 1) // a.denominator
+            case "cast" if dtype.bits >= 32 and (dtype.is_float or a.denominator == 1):
+                return a
+            case "abs" if -1 not in signs:
+                return a
+            case "min" | "max" if not {-1, 1} <= signs:
+                return a if (1 in signs) == (op == "max") else b
+            case _ if op in COMPARISONS and len(answers := {getattr(operator, op)(sign, 0) for sign in signs}) == 1:
+                return bool(answers.pop())
+        return None
+
+    def _signs(self, size: Size) -> set[int]:
+        """Those that it may have."""
+        ruled_out = {-1: [size], 0: [size - 1, -size - 1], 1: [-size]}
+        return {sign for sign, proofs in ruled_out.items() if not any(map(self.is_size, proofs))}
+
+
+def _as_ratio(x: Element) -> Ratio | None:
+    if not isinstance(x, float):
+        return x if isinstance(x, Ratio) else Ratio(x, 1)
+    return Ratio(*x.as_integer_ratio()) if (x * _FINEST_FRACTION).is_integer() else None

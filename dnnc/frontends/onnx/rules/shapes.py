@@ -1,0 +1,208 @@
+"""Ops that make a tensor from sizes, or rearrange one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dnnc.frontends.onnx.builder import Builder
+from dnnc.frontends.onnx.constants import Constant, integers, number, sizes
+from dnnc.frontends.onnx.rules.moves import counting, expanded, joined, positions, sliced, take
+from dnnc.frontends.onnx.rules.numbers import modulo
+from dnnc.frontends.onnx.rules.table import RULES, choice, rule_for
+from dnnc.frontends.onnx.values import Value
+from dnnc.ir.dtypes import BOOL, F32, S64, DType
+from dnnc.ir.expr import Size, ceildiv, is_nonnegative, product
+from dnnc.ir.views import normalize_axis
+
+_ENDLESS = 2**31 - 2
+"""Exporters write the end of a dim as a number above this one."""
+
+RULES |= {
+    "Size": lambda x: x.builder.full(product(x.shape), S64),
+    "Expand": lambda x, shape: expanded(x, sizes(shape)),
+    "Concat": lambda *parts, axis: joined(parts, axis),
+    "Transpose": lambda x, perm=None: x.transpose(*perm or reversed(range(x.rank))),
+    "Flatten": lambda x, axis=1: x.reshape(product(x.shape[:axis]), product(x.shape[axis:])),
+}
+
+
+@rule_for("Constant")
+def _constant(
+    builder: Builder,
+    result: DType,
+    value: Value | None = None,
+    sparse_value: Value | None = None,
+    value_float: float = 0,
+    value_floats: Sequence[float] | None = None,
+    value_int: int = 0,
+    value_ints: Sequence[int] | None = None,
+) -> Value:
+    if (numbers := value_ints if value_floats is None else value_floats) is not None:
+        return builder.weight(np.array(numbers), result)
+    return value or sparse_value or builder.full(value_int or value_float, result)
+
+
+@rule_for("ConstantOfShape")
+def _constant_of_shape(shape: Value, value: Value | None = None) -> Value:
+    return expanded(value.reshape() if value else shape.builder.full(0, F32), sizes(shape))
+
+
+@rule_for("Shape")
+def _shape(x: Value, start: int = 0, end: int | None = None) -> Value:
+    x.builder.folder.extents.update(extent for extent in x.shape if not is_nonnegative(extent))
+    return joined([x.builder.full(n, S64, [1]) for n in x.shape[start:end]] or [x.builder.full(0, S64, [0])], 0)
+
+
+@rule_for("Range")
+def _range(start: Value, limit: Value, delta: Value, stash_type: int = 1) -> Value:
+    if start.dtype.is_float:
+        (count,) = sizes(((limit - start) / delta).op("ceil"))
+    else:
+        (first,), (end,), (step,) = sizes(start), sizes(limit), integers(delta)
+        count = ceildiv(end - first, step) if step > 0 else ceildiv(first - end, -step)
+    return (
+        counting(start.builder, max(count, 0) if isinstance(count, int) else count) * delta.reshape() + start.reshape()
+    )
+
+
+@rule_for("EyeLike")
+def _eye_like(x: Value, k: int = 0, dtype: int = 0) -> Value:
+    return positions(x, 1).equals(positions(x, 0) + k)
+
+
+@rule_for("Trilu")
+def _trilu(x: Value, k: Value | None = None, upper: int = 1) -> Value:
+    above, diagonal = positions(x, -1) - positions(x, -2), k.reshape() if k else 0
+    return (above < diagonal if upper else above > diagonal).select(0, x, x.dtype)
+
+
+@rule_for("Reshape")
+def _reshape(x: Value, shape: Constant, allowzero: int = 0) -> Value:
+    dims = [x.shape[axis] if n == 0 and not allowzero else n for axis, n in enumerate(sizes(shape))]
+    if dims.count(-1) == 1:
+        known, own = [n for n in dims if n != -1], list(x.shape)
+        for shared in [n for n in known if n != 0]:
+            if shared in own:
+                known.remove(shared)
+                own.remove(shared)
+        dims[dims.index(-1)] = product(own) // product(known)
+    return x.reshape(*dims)
+
+
+@rule_for("Squeeze")
+def _squeeze(x: Value, axes: Constant | None = None) -> Value:
+    dims = [dim for dim, n in enumerate(x.shape) if int(n) == 1] if axes is None else list(map(x.axis, integers(axes)))
+    for dim in dims:
+        x = x.with_extent(dim, 1)
+    return x.reshape(*(n for dim, n in enumerate(x.shape) if dim not in dims))
+
+
+@rule_for("Unsqueeze")
+def _unsqueeze(x: Value, axes: Constant) -> Value:
+    shape, dims = list(x.shape), integers(axes)
+    for dim in sorted(normalize_axis(dim, x.rank + len(dims)) for dim in dims):
+        shape.insert(dim, 1)
+    return x.reshape(*shape)
+
+
+@rule_for("Tile")
+def _tile(x: Value, repeats: Value) -> Value:
+    pairs = list(zip(sizes(repeats), x.shape, strict=True))
+    spread = x.reshape(*(n for count, extent in pairs for n in ((extent,) if count == 1 else (1, extent))))
+    tiled = expanded(spread, [n for count, extent in pairs for n in ((extent,) if count == 1 else (count, extent))])
+    return tiled.reshape(*map(product, pairs))
+
+
+@rule_for("Split")
+def _split(
+    x: Value, split: Constant | None = None, *, outputs: int, axis: int = 0, num_outputs: int = 0
+) -> list[Value]:
+    axis, extent = x.axis(axis), x.shape[axis]
+    each = ceildiv(extent, outputs)
+    counts = [each] * (outputs - 1) + [extent - each * (outputs - 1)] if split is None else sizes(split)
+    *starts, end = itertools.accumulate([0, *counts])
+    x = x.with_extent(axis, end)
+    return [sliced(x, axis, start, count) for start, count in zip(starts, counts, strict=True)]
+
+
+@rule_for("Slice")
+def _slice(
+    x: Value, starts: Constant, ends: Constant, axes: Constant | None = None, steps: Value | None = None
+) -> Value:
+    bounds = list(zip(sizes(starts), sizes(ends), strict=True))
+    dims, strides = range(len(bounds)) if axes is None else integers(axes), integers(steps or [1] * len(bounds))
+    for (start, end), axis, step in zip(bounds, map(x.axis, dims), strides, strict=True):
+        extent, back = x.shape[axis], int(step < 0)
+        start, end = _bound(start, extent, 0, extent - back), _bound(end, extent, -back, extent - back)
+        count = ceildiv(start - end if back else end - start, abs(step))
+        x = sliced(x, axis, start, 0 if extent == 0 or is_nonnegative(-count) else count, step)
+    return x
+
+
+def _bound(position: Size, extent: Size, low: Size, high: Size) -> Size:
+    """One that may lie inside is taken to. A call at which it does not is refused."""
+    if isinstance(position, int) and abs(position) > _ENDLESS and not isinstance(extent, int):
+        return low if position < 0 else high
+    if is_nonnegative(-1 - position):
+        position = position + extent
+    return low if is_nonnegative(low - position) else high if is_nonnegative(position - high) else position
+
+
+@rule_for("Pad")
+def _pad(
+    x: Value, pads: Constant, value: Value | float | None = None, axes: Value | None = None, mode: str = "constant"
+) -> Value:
+    widths, dims = sizes(pads), list(map(x.axis, integers(axes))) if axes else range(x.rank)
+    before, after = [[0] * x.rank for _ in range(2)]
+    for dim, *ends in zip(dims, widths[: len(dims)], widths[len(dims) :], strict=True):
+        cuts = [-n if is_nonnegative(-n) else 0 for n in ends]
+        x = sliced(x, dim, cuts[0], x.shape[dim] - cuts[0] - cuts[1])
+        before[dim], after[dim] = (n + cut for n, cut in zip(ends, cuts, strict=True))
+    shape = tuple(a + n + b for a, n, b in zip(before, x.shape, after, strict=True))
+    if mode == "constant":
+        fill = 0 if value is None or (isinstance(value, Value) and 0 in value.shape) else number(value)
+        padded = x.op(
+            "pad", before=before, after=after, value=int(fill) if isinstance(fill, bool) else fill, expect=shape
+        )
+        if not isinstance(value, Value) or fill is not None:
+            return padded
+        inside = x.builder.full(1, BOOL, x.shape).op("pad", before=before, after=after, expect=shape)
+        return inside.select(padded, value.reshape(), x.dtype)
+    source = choice("mode", mode, BEYOND_THE_EDGE)
+    for dim in (dim for dim in dims if shape[dim] != x.shape[dim]):
+        x = take(x, dim, source(counting(x.builder, shape[dim]) - before[dim], x.shape[dim]))
+    return x
+
+
+BEYOND_THE_EDGE: dict[str, Callable[[Value, Size], Value]] = {
+    "edge": lambda place, extent: place.clamp(0, extent - 1),
+    "wrap": modulo,
+    "reflect": lambda place, extent: (
+        place * 0
+        if extent == 1
+        else abs(modulo(place + (extent - 1), 2 * extent - 2) - (extent - 1)).clamp(0, extent - 1)
+    ),
+}
+
+
+def _blocks(mode: str) -> bool:
+    """Whether the channels are `[rows, columns, C]`, and not `[C, rows, columns]`."""
+    return choice("mode", mode, {"DCR": True, "CRD": False})
+
+
+@rule_for("DepthToSpace")
+def _depth_to_space(x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    (n, channels, h, w), b = x.shape, blocksize
+    c = channels // (b * b)
+    split = x.reshape(n, b, b, c, h, w).transpose(0, 3, 1, 2, 4, 5) if _blocks(mode) else x.reshape(n, c, b, b, h, w)
+    return split.transpose(0, 1, 4, 2, 5, 3).reshape(n, c, h * b, w * b)
+
+
+@rule_for("SpaceToDepth")
+def _space_to_depth(x: Value, blocksize: int, mode: str = "DCR") -> Value:
+    (n, c, h, w), b = x.shape, blocksize
+    order = (0, 3, 5, 1, 2, 4) if _blocks(mode) else (0, 1, 3, 5, 2, 4)
+    return x.reshape(n, c, h // b, b, w // b, b).transpose(*order).reshape(n, c * b * b, h // b, w // b)
