@@ -1,4 +1,4 @@
-"""The values that shape a graph, such as axes and sizes. Older ops have them as attributes, and newer ones as inputs."""
+"""The values that shape a graph, such as axes. Older ops have them as attributes, and newer ones as inputs."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ def floats(x: Constant) -> list[float]:
 def number(x: Constant) -> float | None:
     """The one that all its elements are, if that is known before the call."""
     with contextlib.suppress(Unfolded, Unresolved):
-        first, *others = set(elements(x)) or {None}
-        return first if isinstance(first, int | float) and not others else None
+        match list(set(elements(x))):
+            case [int() | float() as only]:
+                return only
     return None

@@ -13,7 +13,7 @@ import torch
 from dnnc.errors import Error
 from dnnc.ir.dtypes import BOOL, DType
 from dnnc.ir.expr import Expr, Shape, Size, is_nonnegative
-from dnnc.ir.graph import Const, Gather, Graph, Iota, Map, Node, Output, Pick, Reduce, View, at, operand_index
+from dnnc.ir.graph import Const, Custom, Gather, Graph, Iota, Map, Node, Output, Pick, Reduce, View, at, operand_index
 from dnnc.ir.maps import COMPARISONS
 from dnnc.ir.reductions import identity
 from dnnc.ir.views import replaced
@@ -38,6 +38,7 @@ class Ratio(NamedTuple):
     denominator: Size
 
 
+_ZERO = Ratio(0, 1)
 Element: TypeAlias = int | float | Expr | Ratio
 
 
@@ -79,6 +80,8 @@ class Folder:
             case Gather(operands=(source, _)) if isinstance(position := operand(1), int):
                 place = replaced(operand_index(node, source, index), node.axis, position)
                 return self._element(source, place) if 0 <= position < int(source.shape[node.axis]) else 0
+            case Custom():
+                return operand(0)
             case Map(op="select"):
                 return operand(1 if operand(0) else 2)
             case Map():
@@ -107,7 +110,7 @@ class Folder:
             return found.numerator // found.denominator
         return found
 
-    def _symbolic(self, op: str, dtype: DType, a: Ratio, b: Ratio = Ratio(0, 1)) -> Element | None:
+    def _symbolic(self, op: str, dtype: DType, a: Ratio, b: Ratio = _ZERO) -> Element | None:
         left, right, common = a.numerator * b.denominator, b.numerator * a.denominator, a.denominator * b.denominator
         signs = self._signs(left - right)
         match op:

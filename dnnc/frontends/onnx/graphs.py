@@ -103,13 +103,14 @@ class Frame:
         inferred = {} if has_body else onnx.shape_inference.infer_node_outputs(schema, node, types)
         codes = [inferred[name].tensor_type.elem_type if name in inferred else 0 for name in node.output]
         dtypes = [dtype_of(code) if code else None for code in codes]
-        if (rule := RULES[node.op_type]) is None:
-            return self._by_definition(node, schema, types)
+        rule = RULES[node.op_type]
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         context = {"builder": self.builder, "opset": self.opset, "outputs": len(node.output), "result": dtypes[0]}
         while inputs and inputs[-1] is None:
             inputs.pop()
         returned = rule(*inputs, **named_arguments(rule, attributes, context))
+        if returned is None:
+            return self._by_definition(node, schema, types)
         results = [returned] if isinstance(returned, Value) else returned
         return [x.to(dtype or x.dtype) for x, dtype in zip(results, dtypes, strict=False)]
 

@@ -1,6 +1,7 @@
 """ONNX's ops as dnnc's. Each rule gives ONNX's answer where the definitions differ."""
 
 from dnnc.frontends.onnx.rules import (  # noqa: F401
+    attention,
     control,
     einsum,
     elementwise,

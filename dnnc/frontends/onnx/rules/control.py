@@ -73,7 +73,7 @@ def _scan(
                 for row in rows
             ]
         )
-    states, sequences = list(inputs[:-num_scan_inputs]), []
+    states, sequences = inputs[:-num_scan_inputs], list[Value]()
     for x, axis, is_back in itertools.zip_longest(inputs[-num_scan_inputs:], scan_input_axes, scan_input_directions):
         x = moved(x, axis or 0, 0)
         sequences.append((flipped(x, 0) if is_back else x).with_extent(0, (sequences or [x])[0].shape[0]))

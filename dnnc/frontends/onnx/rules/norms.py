@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from dnnc.errors import Error
 from dnnc.frontends.onnx.rules.moves import expanded, per_channel, unsqueezed
 from dnnc.frontends.onnx.rules.reductions import reduced
@@ -61,14 +63,11 @@ def _over_last(op: str, count: int, x: Value, axis: int, eps: float, **affine: V
     weights = {name: w for name, w in affine.items() if w}
     x, *fitted = broadcastable([x, *weights.values()])
     kept, last = x.shape[:axis], x.shape[axis:]
-    own = (
-        {name: w.reshape(product(last)) for name, w in zip(weights, fitted, strict=True)}
-        if all(w.shape == last for w in fitted)
-        else {}
-    )
+    fits = all(w.shape == last for w in fitted)
+    own: dict[str, Any] = {name: w.reshape(product(last)) for name, w in zip(weights, fitted, strict=True) if fits}
     y, *statistics = x.builder.results(op, count, x.reshape(*kept, product(last)), **own, eps=eps, dtype=wide(x))
     y = y.reshape(*x.shape)
-    if not own:
+    if not fits:
         y = y * fitted[0] + fitted[1] if fitted[1:] else y * fitted[0]
     return [y, *(statistic.reshape(*kept, *[1] * len(last)) for statistic in statistics)]
 

@@ -86,8 +86,11 @@ def _cast(
     """`round_mode` is only for a type that dnnc lacks."""
     if result.is_float or result is BOOL:
         return x if saturate else unsaturated(x, result)
-    whole = truncated(x.wide()) if x.dtype.is_float else x
-    return whole if x.dtype.is_float and result.bits > 8 else _wrapped(whole.to(S32) if x.dtype.is_float else x, result)
+    if not x.dtype.is_float:
+        return _wrapped(x, result)
+    whole = truncated(x.wide())
+    # The standard leaves a float out of range open. For 4 bits its reference gives 0.
+    return whole.to(result).equals(whole).select(whole, 0) if result.is_nibble else whole
 
 
 def unsaturated(x: Value, dtype: DType) -> Value:

@@ -72,7 +72,8 @@ class _Layer:
 
     def __init__(self, gates: int, options: Options, inputs: Sequence[Value | None], states: int = 1) -> None:
         x, w, r, bias, lengths, *initial = [*inputs, None, None, None, None][: 5 + states]
-        assert x and w and r
+        if not (x and w and r):
+            raise Error("it needs X, W and R")
         self.options, self.hidden, count = options, r.shape[2], options.directions
         self.x = (moved(x, 0, 1) if options.layout else x).with_extent(2, w.shape[2])
         self.w, self.r = (m.reshape(count, gates, self.hidden, m.shape[2]) for m in (w, r))
@@ -87,11 +88,11 @@ class _Layer:
         """`order` has ONNX's place of each of oneDNN's gates."""
         w, r = (unsqueezed(moved(_gates(m, order), 3, 1), 0) for m in (self.w, self.r))
         tensors = {"bias": bias, **dict(zip(("h0", "c0"), self.states, strict=False))}
+        named |= {name: x and unsqueezed(x, 0) for name, x in tensors.items()}
         y, *finals = self.x.builder.results(
             op,
             1 + len(self.states),
             *(self.x, w, r),
-            **{name: x and unsqueezed(x, 0) for name, x in tensors.items()},
             direction=choice("direction", self.options.direction, _DIRECTIONS),
             lengths=self.lengths,
             **named,

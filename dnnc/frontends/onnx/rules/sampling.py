@@ -44,7 +44,7 @@ def _grid_sample(
     choice("padding_mode", padding_mode, dict.fromkeys(["zeros", "border", "reflection"]))
     (batch, channels, *image), places, reach = x.shape, grid.shape[1:-1], choice("mode", mode, REACH)
     points = grid.with_extent(0, batch).reshape(batch, 1, product(places), len(image))
-    flat, terms = x.reshape(batch, channels, product(image)), []
+    flat, terms = x.reshape(batch, channels, product(image)), list[Value]()
     # A point's first coordinate is along the last dim.
     dims = [
         list(_neighbours(part(points, 3, len(image) - 1 - dim), extent, reach, padding_mode, align_corners))

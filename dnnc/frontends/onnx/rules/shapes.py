@@ -156,7 +156,7 @@ def _pad(
     x: Value, pads: Constant, value: Value | float | None = None, axes: Value | None = None, mode: str = "constant"
 ) -> Value:
     widths, dims = sizes(pads), list(map(x.axis, integers(axes))) if axes else range(x.rank)
-    before, after = [[0] * x.rank for _ in range(2)]
+    before, after = (list[Size]([0] * x.rank) for _ in range(2))
     for dim, *ends in zip(dims, widths[: len(dims)], widths[len(dims) :], strict=True):
         cuts = [-n if is_nonnegative(-n) else 0 for n in ends]
         x = sliced(x, dim, cuts[0], x.shape[dim] - cuts[0] - cuts[1])

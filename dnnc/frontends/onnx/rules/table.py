@@ -11,22 +11,22 @@ from typing import Any, TypeVar
 from dnnc.errors import Error, unknown
 from dnnc.frontends.onnx.values import Value
 
-Rule = Callable[..., Value | Sequence[Value]]
+Rule = Callable[..., Value | Sequence[Value] | None]
 """Takes a node's inputs by position and its attributes by name. Its results are then rounded to ONNX's dtypes.
 
 It may also ask, by name, for the `builder`, the `opset`, the number of `outputs`, or the dtype of the first `result`.
+If it gives None, the node is taken as the function of simpler ops that the standard defines it by.
 """
 _Rule = TypeVar("_Rule", bound=Rule)
 _Choice = TypeVar("_Choice")
 _signature = functools.cache(inspect.signature)
 
 _BY_DEFINITION = """
-    AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad DynamicQuantizeLinear HammingWindow HannWindow
+    AffineGrid BlackmanWindow CausalConvWithState CenterCropPad DynamicQuantizeLinear HammingWindow HannWindow
     LinearAttention MeanVarianceNormalization NegativeLogLikelihoodLoss RotaryEmbedding Shrink SoftmaxCrossEntropyLoss
     SwiGLU
 """
-RULES: dict[str, Rule | None] = dict.fromkeys(_BY_DEFINITION.split())
-"""None for an op that is taken as the function of simpler ones that the standard defines it by."""
+RULES: dict[str, Rule] = dict.fromkeys(_BY_DEFINITION.split(), lambda *_, **__: None)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,8 @@ def named_arguments(rule: Rule, attributes: Mapping[str, Any], context: Mapping[
     for name, parameter in parameters.items():
         if isinstance(kind := parameter.annotation, type) and issubclass(kind, Attributes):
             named[name] = kind(**{x.name: left.pop(x.name) for x in fields(kind) if x.name in left})
-    if refused := sorted(left.keys() - (parameters.keys() - named.keys())):
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and (refused := sorted(left.keys() - (parameters.keys() - named.keys()))):
         raise Error(f"dnnc cannot honour its attribute {refused[0]!r}")
     return left | named
 

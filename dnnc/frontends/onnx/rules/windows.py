@@ -31,9 +31,9 @@ class Geometry(Attributes):
 
     def stated(self, kernel: Sequence[Size] = ()) -> list[Slide]:
         """With only the padding that `pads` gives."""
-        dims = len(kernel := list(map(int, kernel or self.kernel_shape)))
+        dims = len(taps := list(map(int, kernel or self.kernel_shape)))
         pads = self.pads if self.pads and self.auto_pad == "NOTSET" else [0] * 2 * dims
-        settings = kernel, self.strides or [1] * dims, pads[:dims], pads[dims:], self.dilations or [1] * dims
+        settings = taps, self.strides or [1] * dims, pads[:dims], pads[dims:], self.dilations or [1] * dims
         return [Slide(*entries) for entries in zip(*settings, strict=True)]
 
     def padded(self, slide: Slide, total: int) -> Slide:
