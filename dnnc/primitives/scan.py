@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dnnc.errors import Error
 from dnnc.ir.cells.arranging import arrange
 from dnnc.ir.dtypes import F32
-from dnnc.ir.expr import Size, is_nonnegative
+from dnnc.ir.expr import Size
 from dnnc.ir.graph import Dot, Node, rewrite
 from dnnc.ir.products import FpMath, matrix_product
 from dnnc.ir.scans import recur, step_of
@@ -34,7 +34,7 @@ def scan(
     `scan` returns each output at every step (with none, the first state), then each final state.
     """
     counts = {x.shape[0] if x.rank else -1 for x in inputs} | ({steps} if steps is not None else set())
-    if len(counts) != 1 or not is_nonnegative(count := counts.pop()):
+    if len(counts) != 1 or (isinstance(count := counts.pop(), int) and count < 0):
         raise Error("scan needs inputs whose first dims agree, or steps where it has no input")
     if not state:
         raise Error("scan needs a state")

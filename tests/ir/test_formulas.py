@@ -36,3 +36,14 @@ def test_such_a_shape_stays_an_argument_of_the_kernel():
 def test_mistakes(formula, message):
     with pytest.raises(dnnc.Error, match=message):
         dnnc.compile(dnnc.parse(program("%x: f32[B]", f"%y = slice(%x, 0, 1) |> add(({formula}))")))(randn(2))
+
+
+def test_a_scan_takes_a_length_that_is_a_formula():
+    module = dnnc.parse("""
+    func @cell(%x: f32[1, 1], %h: f32[1, 1]) { %next = add(%h, %x) return %next }
+    func @main(%x: f32[T, 1, 1], %h: f32[1, 1]) {
+      %ones = broadcast(1, [(T / 2 + 1), 1, 1]) : f32
+      %y = scan(@cell, inputs = [%ones], state = [%h])
+      return %y
+    }""")
+    assert_same(dnnc.compile(module)(randn(5, 1, 1), randn(1, 1) * 0).flatten(), [1, 2, 3])
