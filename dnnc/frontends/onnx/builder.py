@@ -65,8 +65,8 @@ class Builder:
         self._scope.dims |= {symbol.name: of(symbol) for symbol in symbols(*shape)}
         return self._parameter(name, dtype, shape, frozenset([name])).to(dtype)
 
-    def weight(self, array: NDArray[Any], dtype: DType) -> Value:
-        value = self._parameter(self._fresh(), dtype, array.shape, frozenset())
+    def weight(self, array: NDArray[Any], dtype: DType, name: str = "") -> Value:
+        value = self._parameter(name or self._fresh(), dtype, array.shape, frozenset())
         self.folder.weights[self._parameters[value]] = tensors.to_torch(array, value.dtype)
         return value.to(dtype)
 
@@ -132,8 +132,8 @@ class Builder:
         return results[:outputs], results[outputs:]
 
     def name(self, value: Value, name: str) -> None:
-        """Gives it one of the reserved names, unless it has one."""
-        if value.name not in self._reserved:
+        """Gives it one of the reserved names, unless it has one or that is taken."""
+        if value.name not in self._reserved and name not in self._scope.values:
             self._scope.values[name], value.name = value.node, name
 
     def finish(self, outputs: Sequence[tuple[str, Value]]) -> Module:

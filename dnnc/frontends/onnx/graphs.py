@@ -65,12 +65,12 @@ class Frame:
         tensors = {x.name: x for x in graph.initializer} | {x.values.name: x for x in graph.sparse_initializer}
         for name, tensor in tensors.items():
             with blaming(f"initializer {name!r}"):
-                self._define(name, self.builder.weight(*_array(tensor)))
+                self._define(name, self.builder.weight(*_array(tensor), name * self.keeps_names))
         return self._run_nodes(graph.node, [output.name for output in graph.output])
 
     def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         for node in nodes:
-            with blaming(f"{node.op_type} node {node.name or next(iter(node.output), '')!r}"):
+            with blaming(f"{node.op_type} node {node.name or next(filter(None, node.output), '')!r}"):
                 if self.keeps_names:
                     self.builder.stem = next(filter(None, node.output), "value")
                 results = self._results(self._with_attributes(node))
@@ -125,7 +125,7 @@ class Frame:
         else:
             text = source.get_function_with_opset_version(version)
         if not (function := FunctionProto.FromString(text)).node:
-            raise Error("its attributes do not fit its inputs")
+            raise Unfolded("the standard defines it only for other attributes, or for fixed dims")
         defaults = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.type}
         values = {inner: self.values[outer] for inner, outer in zip(function.input, node.input, strict=False) if outer}
         attributes = defaults | {attribute.name: attribute for attribute in node.attribute}

@@ -15,6 +15,7 @@ from dnnc.frontends.onnx.rules import (  # noqa: F401
     resize,
     sampling,
     shapes,
+    slices,
     windows,
 )
 from dnnc.frontends.onnx.rules.table import RULES

@@ -10,19 +10,20 @@ from dnnc.frontends.onnx.rules.moves import counting, joined, moved, per_channel
 from dnnc.frontends.onnx.rules.table import rule_for
 from dnnc.frontends.onnx.values import Value, broadcastable, wide
 from dnnc.ir.dtypes import BOOL, F16
-from dnnc.ir.expr import Size
+from dnnc.ir.expr import Size, is_nonnegative
 
 
 def _by_head(x: Value, heads: int) -> Value:
     return x if x.rank == 4 else moved(x.reshape(*x.shape[:2], heads, x.shape[2] // heads), 2, 1)
 
 
-def _as_bias(mask: Value, keys: Size) -> Value:
+def _as_bias(mask: Value, keys: Size, is_padded: bool) -> Value:
     """A mask may stop short of the last keys, which are then hidden."""
     bias = mask.select(0.0, -math.inf) if mask.dtype is BOOL else mask
-    if not isinstance(missing := keys - mask.shape[-1], int) or missing <= 0:
+    missing, zeros = keys - mask.shape[-1], [0] * (mask.rank - 1)
+    if missing == 0 or not (is_padded or is_nonnegative(missing)):
         return bias.with_extent(-1, keys)
-    return bias.op("pad", before=[0] * bias.rank, after=[*[0] * (bias.rank - 1), missing], value=-math.inf)
+    return bias.op("pad", before=[*zeros, 0], after=[*zeros, missing], value=-math.inf, expect=(*mask.shape[:-1], keys))
 
 
 @rule_for("Attention")
@@ -54,7 +55,7 @@ def _attention(
         k, v = joined([past_k, k], 2), joined([past_v, v], 2)
     batch, heads, length, _ = queries.shape
     k = k.with_extent(0, batch).with_extent(3, queries.shape[3])
-    v = v.with_extent(0, batch).with_extent(2, k.shape[2])
+    v = v.with_extent(0, batch).with_extent(1, k.shape[1]).with_extent(2, k.shape[2])
     ends = lengths and per_channel(lengths, 4, 0)
     key, query = counting(q.builder, k.shape[2]), counting(q.builder, length, 1)
     ahead = key - query - (past_k.shape[2] if past_k else ends - length if ends else 0)
@@ -65,7 +66,7 @@ def _attention(
         *([ahead > -1 - left_window_size] if left_window_size >= 0 else []),
         *([ahead < 1 + right_window_size] if right_window_size >= 0 else []),
     ]
-    bias = mask and _as_bias(mask, k.shape[2])
+    bias = mask and _as_bias(mask, k.shape[2], bool(lengths))
     if conditions:
         bias = functools.reduce(operator.and_, conditions).select(bias or 0.0, -math.inf)
     bias = bias and broadcastable([q.builder.full(0, wide(q), (batch, heads, length, k.shape[2])), bias])[1]

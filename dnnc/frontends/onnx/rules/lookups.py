@@ -77,7 +77,8 @@ def _tensor_scatter(
     cache: Value, update: Value, starts: Value | None = None, axis: int = -2, mode: str = "linear"
 ) -> Value:
     """Each place of the cache reads the update that is meant for it, if there is one."""
-    source = positions(cache, axis) - (per_channel(starts, cache.rank, 0) if starts else 0)
+    first = per_channel(starts.with_extent(0, update.shape[0]), cache.rank, 0) if starts else 0
+    source = positions(cache, axis) - first
     if choice("mode", mode, {"linear": False, "circular": True}):
         source = modulo(source, cache.shape[axis])
     return ((source > -1) & (source < update.shape[axis])).select(
