@@ -310,7 +310,7 @@ def format_sum(parts: Iterable[tuple[int, list[str]]]) -> str:
 
 
 def _grouped(size: Size) -> str:
-    return str(size) if isinstance(size, int) or only_atom(size) else f"({size})"
+    return str(size) if (isinstance(size, int) and size >= 0) or only_atom(size) else f"({size})"
 
 
 def _from_terms(summed: Mapping[Monomial, int]) -> Size:

@@ -6,7 +6,7 @@ import dnnc
 
 
 @pytest.mark.parametrize(
-    "formula", ["B * S", "(S -1) / 2 + 1", "-S + 9", "S % 3 * B", "S / 2 % B", "2 * 3", "B * S / B"]
+    "formula", ["B * S", "(S -1) / 2 + 1", "-S + 9", "S % 3 * B", "S / 2 % B", "2 * 3", "B * S / B", "(-3) / S + 4"]
 )
 def test_arithmetic_on_dims_is_a_size_and_a_number(formula):
     function = compiled("%x: f32[B, S]", f"%y = iota([({formula})], 0) |> add(({formula})) : s64")
