@@ -22,7 +22,7 @@ def test_one_error_lists_all_that_is_missing(tmp_path):
     text = """(float[3] x, bool c, int16 i) => (y) {
         a = NonZero(x) b = local.Mystery(x) d = NonZero(x)
         y = If(c) <then_branch = t () => (z) {z = Det(x)}, else_branch = e () => (z) {z = Relu(x)}>}"""
-    with pytest.raises(dnnc.Error, match="these ops: 'local.Mystery', Det, NonZero; and these types: int16"):
+    with pytest.raises(dnnc.Error, match=r"these ops: 'local.Mystery', Det, NonZero; and these types: int16"):
         dnnc.load(saved(tmp_path, model(text)))
     assert not Backend.is_compatible(model(text))
 
@@ -37,7 +37,10 @@ def test_one_error_lists_all_that_is_missing(tmp_path):
         ("(float[4] x, int32[4] i) => (y) {y = Add(x, i)}", "Add node 'y' is malformed"),
         ("(float[4] x) => (y) {y = Cast<to = 5>(x)}", "no type int16"),
         ("(float[1, 1, 4] x) => (y) {y = MaxPool<kernel_shape = [2], strides = [0]>(x)}", "MaxPool node 'y'"),
-        ('(float[1, 1, T] x) => (y) {y = MaxPool<kernel_shape = [3], strides = [2], auto_pad = "SAME_UPPER">(x)}', "size of T"),
+        (
+            '(float[1, 1, T] x) => (y) {y = MaxPool<kernel_shape = [3], strides = [2], auto_pad = "SAME_UPPER">(x)}',
+            "size of T",
+        ),
         ('(float[4] x) => (y) {y = Gelu<approximate = "tan">(x)}', "did you mean 'tanh'"),
         ("(float[] x) => (y) {y = Relu(x)}", "input 'x' has no shape"),
     ],
@@ -94,7 +97,9 @@ def test_external_data(tmp_path, monkeypatch):
         Backend.prepare(onnx.load(path, load_external_data=False))
 
 
-@pytest.mark.parametrize("location", ["../outside/w.bin", "absolute", "link.bin", "linked/w.bin", "gone.bin", "short.bin"])
+@pytest.mark.parametrize(
+    "location", ["../outside/w.bin", "absolute", "link.bin", "linked/w.bin", "gone.bin", "short.bin"]
+)
 def test_external_data_stays_in_its_folder(tmp_path, location):
     path, outside = with_external_data(tmp_path / "model"), with_external_data(tmp_path / "outside").with_name("w.bin")
     path.with_name("link.bin").symlink_to(outside)
@@ -118,7 +123,9 @@ def test_the_backend_imports_again_for_values_that_shape_the_graph():
 def test_the_rest_of_the_backend():
     x = normal(2, 4)
     np.testing.assert_array_equal(Backend.run_node(onnx.helper.make_node("Add", ["x", "x"], ["y"]), [x, x])[0], x + x)
-    np.testing.assert_array_equal(Backend.run_model(model(LAYER, w=np.eye(4, 3, dtype="f")), x, "CPU").y, x[:, :3].clip(0))
+    np.testing.assert_array_equal(
+        Backend.run_model(model(LAYER, w=np.eye(4, 3, dtype="f")), x, "CPU").y, x[:, :3].clip(0)
+    )
     assert Backend.is_compatible(model(LAYER, w=normal(4, 3)))
     with pytest.raises(dnnc.Error, match="no device 'CUDA:99'"):
         Backend.prepare(model(LAYER, w=normal(4, 3)), "CUDA:99")

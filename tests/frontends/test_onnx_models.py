@@ -23,7 +23,9 @@ class Encoder(nn.Module):
     def forward(self, x):
         batch, time, _ = x.shape
         x = x + self.places[:time]
-        q, k, v = (y.view(batch, time, 2, 4).transpose(1, 2).reshape(batch * 2, time, 4) for y in self.qkv(x).chunk(3, -1))
+        q, k, v = (
+            y.view(batch, time, 2, 4).transpose(1, 2).reshape(batch * 2, time, 4) for y in self.qkv(x).chunk(3, -1)
+        )
         is_ahead = torch.arange(time)[None] > torch.arange(time)[:, None]
         scores = (q @ k.transpose(1, 2) / time**0.5).masked_fill(is_ahead.expand(batch * 2, -1, -1), -torch.inf)
         y = self.norm(x + (scores.softmax(-1) @ v).view(batch, 2, time, 4).transpose(1, 2).flatten(2))
@@ -39,7 +41,9 @@ class UNet(nn.Module):
 
     def forward(self, x):
         y = self.down(x).relu()
-        coarse = F.interpolate(F.max_pool2d(y, 2, ceil_mode=True), size=x.shape[2:], mode="bilinear", align_corners=True)
+        coarse = F.interpolate(
+            F.max_pool2d(y, 2, ceil_mode=True), size=x.shape[2:], mode="bilinear", align_corners=True
+        )
         z = self.last(torch.cat([x, self.up(y), coarse], 1))
         z = F.interpolate(z, scale_factor=2.0)
         return z.view(z.shape[0], 2, z.shape[2] * z.shape[3]).softmax(-1)

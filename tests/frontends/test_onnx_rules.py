@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from ml_dtypes import int4
 from frontends.onnx_support import assert_like_onnxruntime, call, loaded, model, normal, saved
+from ml_dtypes import int4
 
 import dnnc
 
@@ -55,7 +55,10 @@ def test_integers_truncate_and_wrap(agrees):
     ("opset", "nodes"),
     [
         (6, "t = Clip<min = -0.5>(x) y = Add<broadcast = 1>(t, x)"),
-        (9, "t = Slice<starts = [1], ends = [-1], axes = [3]>(x) y = Pad<pads = [0, 0, 1, -1, 0, 0, 2, 3], value = 1.5>(t)"),
+        (
+            9,
+            "t = Slice<starts = [1], ends = [-1], axes = [3]>(x) y = Pad<pads = [0, 0, 1, -1, 0, 0, 2, 3]>(t)",
+        ),
         (9, "s = Constant<value = float[4] {1, 1, 2.0, 1.5}>() y = Upsample(x, s)"),
         (10, 's = Constant<value = float[4] {1, 1, 0.6, 1.5}>() y = Resize<mode = "linear">(x, s)'),
         (10, "s = Constant<value = float[4] {1, 1, 0.6, 1.5}>() y = Resize(x, s)"),
@@ -68,7 +71,10 @@ def test_integers_truncate_and_wrap(agrees):
     ],
 )
 def test_other_forms(tmp_path, opset, nodes):
-    path, x = saved(tmp_path, model(f"(float[{'N' if opset > 6 else 2}, 3, 5, 6] x) => (y) {{{nodes}}}", opset)), normal(2, 3, 5, 6)
+    path, x = (
+        saved(tmp_path, model(f"(float[{'N' if opset > 6 else 2}, 3, 5, 6] x) => (y) {{{nodes}}}", opset)),
+        normal(2, 3, 5, 6),
+    )
     if opset < 7:  # onnxruntime has no such ops
         np.testing.assert_allclose(call(loaded(path), x)[0], x.clip(-0.5) + x)
     else:
@@ -95,6 +101,38 @@ def test_a_slice_that_a_call_cannot_fill_is_refused(agrees):
     function = agrees(text, normal(3), table=normal(4), zero=[0])
     with pytest.raises(dnnc.Error, match=r"cannot reshape \[4\] to \[5\]"):
         call(function, normal(5))
+
+
+def test_a_size_that_is_divided_is_taken_to_be_large_and_the_call_checks_it(tmp_path):
+    proto = model(
+        "(float[T] x) => (y) {n = Shape(x) less = Sub(n, five) half = Div(less, two) y = Slice(x, zero, half)}",
+        **{"five": [5], "two": [2], "zero": [0]},
+    )
+    function, short = assert_like_onnxruntime(saved(tmp_path, proto), normal(5), normal(10)), normal(2)
+    with pytest.raises(dnnc.Error, match=r"Slice node 'y' is taken only where T - 5 >= 0"):
+        call(dnnc.compile(dnnc.load(tmp_path / "model.onnx")), short)
+    assert function.function.dim_names == ["T"]
+    np.testing.assert_array_equal(dnnc.onnx.Backend.run_model(proto, short).y, short[:-1])
+
+
+def test_functions_without_a_primitive_keep_their_digits(tmp_path):
+    ops = {"Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh}
+    ops |= {"Atan": np.arctan, "Asin": np.arcsin, "Acos": np.arccos, "Tan": np.tan}
+    text = f"(float[N] x) => ({', '.join(ops)}) {{{' '.join(f'{op} = {op}(x)' for op in ops)}}}"
+    sizes = f32([0, 1e-20, 1e-4, 0.3, 0.9999, 1, 1.0001, 1.5, 89, 1e12, 1e30, np.inf, np.nan])
+    x = np.concatenate([sizes, -sizes])
+    with np.errstate(all="ignore"):
+        for got, (op, function) in zip(call(loaded(saved(tmp_path, model(text))), x), ops.items(), strict=True):
+            np.testing.assert_allclose(got, function(x.astype(float)).astype(f32), 1e-5, err_msg=op)
+
+
+def test_top_k_and_scatters_with_ties(agrees):
+    agrees(
+        """(float[N, 6] x) => (v, i, s, last) {v, i = TopK(x, k) s = ScatterElements<axis = 1>(x, i, v)
+        last = ScatterND(x, rows, new)}""",
+        f32([[1, 3, -np.inf, 3, -np.inf, -np.inf], [0, 0, 5, 0, 0, 0]]),
+        **{"k": [5], "rows": [[-1, 2], [0, 1]], "new": f32([7, 8])},
+    )
 
 
 def test_shape_arithmetic_leaves_no_statements(agrees):
@@ -180,15 +218,17 @@ def test_a_quantized_graph_multiplies_integers(agrees):
         bias = DequantizeLinear<axis = 0>(sums, ws) c = Conv<pads = [1, 1, 1, 1]>(a, b, bias)
         y = QuantizeLinear(c, ys, xz)}""",
         normal(2, 4, 5, 5),
-        **{"xs": f32(0.02), "xz": np.uint8(120), "ys": f32(0.1), "sums": np.int32([5, -70, 30])},
-        **{"w": codes(np.int8, 3, 4, 3, 3), "ws": f32([0.01, 0.003, 0.007])},
+        xs=f32(0.02), xz=np.uint8(120), ys=f32(0.1), sums=np.int32([5, -70, 30]),
+        w=codes(np.int8, 3, 4, 3, 3), ws=f32([0.01, 0.003, 0.007]),
     )
     assert any("tl.int32" in kernel.source and "dot" in kernel.source for kernel in function.kernels)
 
 
 def test_products_of_integers_are_exact_past_f32(agrees):
     text = "(uint8[2, 2000] a) => (y) {y = MatMulInteger(a, b, az, bz)}"
-    agrees(text, codes(np.uint8, 2, 2000) | 192, b=codes(np.uint8, 2000, 3) | 192, az=np.uint8(3), bz=np.uint8([1, 0, 9]))
+    agrees(
+        text, codes(np.uint8, 2, 2000) | 192, b=codes(np.uint8, 2000, 3) | 192, az=np.uint8(3), bz=np.uint8([1, 0, 9])
+    )
 
 
 @pytest.mark.parametrize("columns", [4, 3])

@@ -82,7 +82,7 @@ class Prepared(base.BackendRep):
         shapes = {name: x.shape for name, x in arrays.items() if self._needs_sizes}
         key = (*((name, x.shape, x.tobytes()) for name, x in values.items()), *shapes.values())
         if key not in self._functions:
-            module, outputs = models.convert(self._model, values, shapes)
+            module, outputs = models.convert(self._model, values, shapes, is_exact=True)
             remember(self._functions, key, (compile(module), outputs))
         return self._functions[key]
 

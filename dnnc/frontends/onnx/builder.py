@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
+from dnnc.errors import Location
 from dnnc.frontends.onnx import tensors
 from dnnc.frontends.onnx.folding import Folder, Unfolded
 from dnnc.frontends.onnx.values import Operand, Value
-from dnnc.ir.dtypes import DType
+from dnnc.ir.dtypes import S32, DType
 from dnnc.ir.expr import Expr, Shape, Size, Symbol, Unresolved, of, only_atom, symbols
 from dnnc.ir.graph import Input
 from dnnc.ir.program import Argument, Call, Function, FunctionName, Module, Parameter, Statement, Type, ValueName, Word
@@ -27,6 +28,7 @@ class _Step:
     arguments: Sequence[tuple[str | None, Any]]
     dtype: DType | None
     results: list[Value]
+    location: Location | None
 
     def items(self) -> Iterator[Any]:
         for _, argument in self.arguments:
@@ -36,7 +38,7 @@ class _Step:
         return [item for item in self.items() if isinstance(item, Value)]
 
     def statement(self, names: Iterable[str] = ()) -> Statement:
-        call = Call(Word(self.op), tuple(Argument(keyword, _item(x)) for keyword, x in self.arguments))
+        call = Call(Word(self.op, self.location), tuple(Argument(keyword, _item(x)) for keyword, x in self.arguments))
         return Statement(tuple(map(ValueName, names or (x.name for x in self.results))), (call,), Type(self.dtype))
 
 
@@ -51,14 +53,17 @@ def _is_name(size: Size) -> bool:
 
 
 class Builder:
-    def __init__(self, reserved: Collection[str]) -> None:
-        """No value is given one of the `reserved` names unless it asks."""
+    def __init__(self, reserved: Collection[str], is_exact: bool) -> None:
+        """No value gets one of the `reserved` names unasked. One that `is_exact` assumes nothing about sizes."""
         self.stem = "value"
         """What new values are named after."""
+        self.location: Location | None = None
+        """Where a call finds fault with the new statements."""
         self.folder = Folder()
-        self._scope, self._reserved = Scope(Module(), {}), reserved
+        self._scope, self._reserved, self._is_exact = Scope(Module(), {}), reserved, is_exact
         self._steps: list[_Step] = []
         self._parameters: dict[Value, Input] = {}
+        self._assumptions: dict[Size, Value] = {}
         self._counter = itertools.count()
 
     def input(self, name: str, dtype: DType, shape: Shape) -> Value:
@@ -68,7 +73,9 @@ class Builder:
     def weight(self, array: NDArray[Any], dtype: DType, name: str = "") -> Value:
         value = self._parameter(name or self._fresh(), dtype, array.shape, frozenset())
         self.folder.weights[self._parameters[value]] = tensors.to_torch(array, value.dtype)
-        return value.to(dtype)
+        value = value.to(dtype)
+        value.is_zero = not array.any()
+        return value
 
     def full(self, number: Operand, dtype: DType, shape: Sequence[Size] = ()) -> Value:
         return self.op("broadcast", number, shape=tuple(shape), dtype=dtype)
@@ -88,7 +95,7 @@ class Builder:
     ) -> list[Value]:
         """`expect` is the shape of the result, for a primitive that cannot find it until the call gives the sizes."""
         arguments = [(key, x) for key, x in [*((None, x) for x in operands), *named.items()] if x is not None]
-        step, names = _Step(op, arguments, dtype, []), [self._fresh() for _ in range(count)]
+        step, names = _Step(op, arguments, dtype, [], self.location), [self._fresh() for _ in range(count)]
         try:
             self._scope.run(step.statement(names))
         except Unresolved as unresolved:
@@ -100,6 +107,14 @@ class Builder:
         step.results.extend(Value(self, name, self._scope.values[name], inputs, reads_dims) for name in names)
         self._steps.append(step)
         return list(step.results)
+
+    def assume(self, size: Size) -> None:
+        """Adds a statement that computes nothing, and refuses a call at which `size` is negative."""
+        if self._is_exact:
+            raise Unresolved(symbol.name for symbol in symbols(size))
+        if size not in self._assumptions and (place := self.location):
+            self.location = replace(place, text=f"{place.text} is taken only where {size} >= 0")
+            self._assumptions[size], self.location = self.op("iota", shape=(size,), axis=0, dtype=S32), place
 
     def scan(
         self,
@@ -140,7 +155,7 @@ class Builder:
         """Without what the outputs do not need, as most arithmetic on shapes."""
         results = {name: self._result(name, value) for name, value in dict(outputs).items()}
         returned = [results[name] for name, _ in outputs]
-        needed, steps = set(returned), []
+        needed, steps = {*returned, *self._assumptions.values()}, []
         for step in reversed(self._steps):
             if needed.intersection(step.results):
                 needed.update(step.operands())

@@ -15,7 +15,7 @@ Constant: TypeAlias = Value | Sequence[int] | Sequence[float] | float
 _MOST_FOLDED = 1 << 14
 
 
-def elements(x: Constant) -> Sequence[Element]:
+def elements(x: Constant, may_assume: bool = True) -> Sequence[Element]:
     if not isinstance(x, Value):
         return x if isinstance(x, Sequence) else [x]
     if x.inputs:
@@ -23,7 +23,7 @@ def elements(x: Constant) -> Sequence[Element]:
         raise Unfolded(f"it needs {x.name!r} to be a constant, but that depends on the values of {inputs}", x.inputs)
     if int(product(n for n in x.shape if isinstance(n, int))) > _MOST_FOLDED:
         raise Unfolded(f"{x.name!r} has too many elements to shape the graph")
-    return x.builder.folder.elements(x.node)
+    return x.builder.folder.elements(x.node, x.builder.assume if may_assume else None)
 
 
 def sizes(x: Constant) -> list[Size]:
@@ -46,9 +46,9 @@ def floats(x: Constant) -> list[float]:
 
 
 def number(x: Constant) -> float | None:
-    """The one that all its elements are, if that is known before the call."""
+    """Its only element, if that is known before the call."""
     with contextlib.suppress(Unfolded, Unresolved):
-        match list(set(elements(x))):
+        match elements(x, may_assume=False) if not isinstance(x, Value) or product(x.shape) == 1 else ():
             case [int() | float() as only]:
                 return only
     return None

@@ -5,20 +5,21 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeAlias
 
 import torch
 
 from dnnc.errors import Error
 from dnnc.ir.dtypes import BOOL, DType
-from dnnc.ir.expr import Expr, Shape, Size, is_nonnegative
+from dnnc.ir.expr import Expr, Shape, Size, is_nonnegative, substitute, symbols
 from dnnc.ir.graph import Const, Custom, Gather, Graph, Iota, Map, Node, Output, Pick, Reduce, View, at, operand_index
 from dnnc.ir.maps import COMPARISONS
 from dnnc.ir.reductions import identity
 from dnnc.ir.views import replaced
 from dnnc.runtime.evaluator import evaluate
 
+_LARGE_SIZES = (257, 1 << 20)
 _FINEST_FRACTION = 1 << 10
 """A size times a finer one is rounded in f32, which arithmetic on names cannot follow."""
 
@@ -45,19 +46,16 @@ Element: TypeAlias = int | float | Expr | Ratio
 class Folder:
     def __init__(self) -> None:
         self.weights: dict[Node, torch.Tensor] = {}
-        self.extents: set[Size] = {1}
-        """Those that tensors have. Their formulas may not show that they are at least 0."""
         self._found: dict[tuple[Node, Shape], Element] = {}
+        self._assume: Callable[[Size], None] | None = None
 
-    def elements(self, node: Node) -> list[Element]:
-        if not all(isinstance(extent, int) for extent in node.shape):
-            raise Unfolded(f"it needs each element of a tensor of shape {list(node.shape)}; fix those dims")
+    def elements(self, node: Node, assume: Callable[[Size], None] | None) -> list[Element]:
+        """A comparison that only small sizes could turn may be taken as for large ones.
+
+        `assume` is then given what must not be negative.
+        """
+        self._assume = assume
         return [self._element(node, index) for index in itertools.product(*(range(int(n)) for n in node.shape))]
-
-    def is_size(self, size: Size) -> bool:
-        """True if it is provably 0 or more."""
-        known = (a * b for a, b in itertools.combinations_with_replacement(self.extents, 2))
-        return is_nonnegative(size) or any(is_nonnegative(size - extent) for extent in known)
 
     def _element(self, node: Node, index: Shape) -> Element:
         if (node, index) not in self._found:
@@ -112,13 +110,13 @@ class Folder:
 
     def _symbolic(self, op: str, dtype: DType, a: Ratio, b: Ratio = _ZERO) -> Element | None:
         left, right, common = a.numerator * b.denominator, b.numerator * a.denominator, a.denominator * b.denominator
-        signs = self._signs(left - right)
+        signs = _signs(left - right)
         match op:
             case "add" | "sub":
                 return Ratio(getattr(operator, op)(left, right), common)
             case "mul":
                 return Ratio(a.numerator * b.numerator, common)
-            case "div" if right != 0 and self.is_size(right):
+            case "div" if self._compare("gt", right):
                 return Ratio(left, right)
             case "floor":
                 return a.numerator // a.denominator
@@ -130,14 +128,38 @@ class Folder:
                 return a
             case "min" | "max" if not {-1, 1} <= signs:
                 return a if (1 in signs) == (op == "max") else b
-            case _ if op in COMPARISONS and len(answers := {getattr(operator, op)(sign, 0) for sign in signs}) == 1:
-                return bool(answers.pop())
+            case "min" | "max" if is_nonnegative(left) and is_nonnegative(right):
+                return Ratio(least(left, right) if op == "min" else left + right - least(left, right), common)
+            case "min" | "max" if (is_less := self._compare("lt", left - right)) is not None:
+                return a if is_less == (op == "min") else b
+            case _ if op in COMPARISONS:
+                return self._compare(op, left - right)
         return None
 
-    def _signs(self, size: Size) -> set[int]:
-        """Those that it may have."""
-        ruled_out = {-1: [size], 0: [size - 1, -size - 1], 1: [-size]}
-        return {sign for sign, proofs in ruled_out.items() if not any(map(self.is_size, proofs))}
+    def _compare(self, op: str, size: Size) -> bool | None:
+        """With 0."""
+        holds = {sign: bool(getattr(operator, op)(sign, 0)) for sign in _signs(size)}
+        if len(answers := set(holds.values())) == 1:
+            return answers.pop()
+        names = list(symbols(size))
+        corners = itertools.product(_LARGE_SIZES, repeat=len(names))
+        found = {substitute(size, dict(zip(names, corner, strict=True))) for corner in corners}
+        for sign in (1, -1):
+            if self._assume and all(int(n) * sign > 0 for n in found):
+                self._assume(size * sign - (holds.get(0) != holds[sign]))
+                return holds[sign]
+        return None
+
+
+def least(a: Size, b: Size) -> Size:
+    """Of two from 0 up, as a formula. Its last factor is 1 where `a <= b`, and else 0."""
+    return a if is_nonnegative(b - a) else b + (a - b) * (1 // (1 + a // (b + 1)))
+
+
+def _signs(size: Size) -> set[int]:
+    """Those that it may have."""
+    ruled_out = {-1: [size], 0: [size - 1, -size - 1], 1: [-size]}
+    return {sign for sign, proofs in ruled_out.items() if not any(map(is_nonnegative, proofs))}
 
 
 def _as_ratio(x: Element) -> Ratio | None:

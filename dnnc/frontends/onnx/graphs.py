@@ -14,7 +14,7 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
-from dnnc.errors import Error
+from dnnc.errors import Error, Location
 from dnnc.frontends.onnx.builder import Builder
 from dnnc.frontends.onnx.folding import Unfolded
 from dnnc.frontends.onnx.rules import RULES
@@ -41,7 +41,7 @@ def blaming(what: str) -> Iterator[None]:
         yield
     except Error as error:
         error.args = (message := f"{what}: {error.message}",)
-        error.message = message
+        error.message, error.location = message, None
         raise
     except Unresolved as unresolved:
         raise Unfolded(f"{what}: it needs the size of {', '.join(sorted(unresolved.names))}; fix those dims") from None
@@ -69,10 +69,11 @@ class Frame:
         return self._run_nodes(graph.node, [output.name for output in graph.output])
 
     def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
-        for node in nodes:
-            with blaming(f"{node.op_type} node {node.name or next(filter(None, node.output), '')!r}"):
+        for number, node in enumerate(nodes, 1):
+            stem = next(filter(None, node.output), "value")
+            with blaming(what := f"{node.op_type} node {node.name or stem!r}"):
                 if self.keeps_names:
-                    self.builder.stem = next(filter(None, node.output), "value")
+                    self.builder.stem, self.builder.location = stem, Location("<model>", number, 1, what)
                 results = self._results(self._with_attributes(node))
                 for at, name in enumerate(node.output):
                     if name and at >= len(results):

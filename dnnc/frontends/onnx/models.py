@@ -52,6 +52,8 @@ def supported(model: ModelProto) -> ModelProto:
     """The model without functions of its own and without the oldest ops; or one error for all that dnnc lacks."""
     if not model.graph.output:
         raise Error("it is not an ONNX model with outputs")
+    if opset_of(model) < _FIRST_OPSET and any(n.op_type == "PRelu" for g in _graphs(model.graph) for n in g.node):
+        raise Error(f"before opset {_FIRST_OPSET}, PRelu does not say along which dim its slopes lie")
     try:
         model = onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
         if 0 < opset_of(model) < _FIRST_OPSET:
@@ -91,16 +93,20 @@ def inputs_of(graph: GraphProto) -> list[ValueInfoProto]:
 
 @collecting_later()
 def convert(
-    model: ModelProto, values: Mapping[str, NDArray[Any]] = {}, shapes: Mapping[str, Sequence[int]] = {}
+    model: ModelProto,
+    values: Mapping[str, NDArray[Any]] = {},
+    shapes: Mapping[str, Sequence[int]] = {},
+    is_exact: bool = False,
 ) -> tuple[Module, list[Node]]:
     """The module of a `supported` model, and its outputs. `values` make inputs weights, and `shapes` fix their dims."""
     graph, inputs = model.graph, inputs_of(model.graph)
     dims = _shapes(inputs, {**shapes, **{name: x.shape for name, x in values.items()}})
     names = {x.name for x in (*graph.input, *graph.initializer)} | {x for node in graph.node for x in node.output}
+    names |= {x.values.name for x in graph.sparse_initializer}
     if len(dims) < len(inputs) or "" in (x.name for x in (*inputs, *graph.initializer)):
         raise Error("each input and initializer needs a name of its own")
     while True:
-        frame = Frame(builder := Builder(names | {x.values.name for x in graph.sparse_initializer}), opset_of(model))
+        frame = Frame(builder := Builder(names, is_exact), opset_of(model))
         for x in inputs:
             with blaming(f"input {x.name!r}"):
                 dtype = dtype_of(x.type.tensor_type.elem_type)

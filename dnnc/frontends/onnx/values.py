@@ -32,6 +32,8 @@ class Value:
     inputs: frozenset[str] = frozenset()
     """Those whose values it depends on."""
     reads_dims: bool = False
+    is_zero: bool = False
+    """Whether it is a weight that holds only zeros."""
 
     @property
     def shape(self) -> Shape:

@@ -14,6 +14,7 @@ from dnnc.frontends.onnx.rules import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    scatters,
     shapes,
     slices,
     windows,

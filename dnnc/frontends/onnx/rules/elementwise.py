@@ -9,7 +9,7 @@ from dnnc.errors import Error
 from dnnc.frontends.onnx.constants import Constant, elements
 from dnnc.frontends.onnx.rules.table import RULES, Rule, choice, rule_for
 from dnnc.frontends.onnx.values import Operand, Value, pointwise
-from dnnc.ir.dtypes import BOOL, DType
+from dnnc.ir.dtypes import BOOL, F64, DType
 
 
 def _direct(op: str) -> Rule:
@@ -27,11 +27,12 @@ _SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Mish Relu Round Sign Sin Sqrt Tanh"
 _RENAMED = {
     **{"Sigmoid": "logistic", "Softplus": "soft_relu", "HardSwish": "hardswish", "PRelu": "prelu"},
     **{"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"},
-    **{"And": "min", "Or": "max", "Xor": "ne", "Sum": "sum"},
+    **{"Xor": "ne", "Sum": "sum"},
 }
 RULES |= {name: _direct(op) for name, op in ({name: name.lower() for name in _SAME_NAME.split()} | _RENAMED).items()}
 RULES |= {
     **{"Min": _folded("min"), "Max": _folded("max"), "Mean": lambda *xs: pointwise("sum", *xs) / len(xs)},
+    **{"And": lambda a, b: a.select(b, 0, BOOL), "Or": lambda a, b: a.select(1, b, BOOL)},  # `a` alone may decide
     **{"Identity": lambda x: x, "Not": lambda x: x.equals(0), "IsNaN": lambda x: x.op("ne", x, dtype=BOOL)},
     **{"Where": lambda condition, a, b: condition.select(a, b, a.dtype), "Reciprocal": lambda x: 1.0 / x},
     **{"Softsign": lambda x: x / (abs(x) + 1), "Tan": lambda x: pointwise("sin", x) / pointwise("cos", x)},
@@ -93,6 +94,22 @@ def _acosh(x: Value) -> Value:
 def _area(size: Value, above_one: Value) -> Value:
     """`log(1 + above_one)`, which for a large size is that of twice the size."""
     return (size > 1e9).select(pointwise("log", size) + math.log(2), above_one.op("log1p"))
+
+
+def _angle(y: Value, x: Operand) -> Value:
+    """Of a point that is not left of the origin. From a guess within 0.08, each step cubes the error."""
+    angle = y / (abs(y) + x) * (math.pi / 2)
+    for _ in range(3 if y.dtype is F64 else 2):
+        sine, cosine = angle.op("sin"), angle.op("cos")
+        angle = angle - (sine * x - cosine * y) / (cosine * x + sine * y)
+    return angle
+
+
+RULES |= {
+    "Atan": lambda x: _angle(x.clamp(-1e18, 1e18), 1),
+    "Asin": lambda x: _angle(x, ((1 - x) * (1 + x)).op("sqrt")),
+    "Acos": lambda x: _angle((1 - x).op("sqrt"), (1 + x).op("sqrt")) * 2,
+}
 
 
 @rule_for("Dropout")

@@ -11,14 +11,20 @@ from dnnc.frontends.onnx.rules.numbers import modulo, truncated
 from dnnc.frontends.onnx.rules.table import choice, rule_for
 from dnnc.frontends.onnx.values import Value
 from dnnc.ir.dtypes import S32
-from dnnc.ir.expr import Size, is_nonnegative, product
+from dnnc.ir.expr import Shape, Size, is_nonnegative, product
 from dnnc.ir.views import normalize_axis
 
 
-def _from_the_start(index: Value, extent: Size) -> Value:
+def from_the_start(index: Value, extent: Size) -> Value:
     # In 32 bits the sum cannot overflow, which spares the kernel a check.
     index = index.to(S32) if isinstance(extent, int) and extent < 2**31 else index
     return (index < 0).select(index + extent, index)
+
+
+def flat_index(index: Value, shape: Shape) -> Value:
+    """The row-major position of the coordinates that lie along its last dim."""
+    places = (from_the_start(part(index, index.rank - 1, dim), extent) for dim, extent in enumerate(shape))
+    return functools.reduce(operator.add, (place * product(shape[dim + 1 :]) for dim, place in enumerate(places)))
 
 
 @rule_for("Gather")
@@ -28,14 +34,14 @@ def _gather(x: Value, index: Value, axis: int = 0) -> Value:
         start = int(position) + (extent if position < 0 else 0)
         if is_nonnegative(start) and is_nonnegative(extent - 1 - start):
             return part(x, axis, start)
-    return take(x, axis, _from_the_start(index, extent))
+    return take(x, axis, from_the_start(index, extent))
 
 
 @rule_for("GatherElements")
 def _gather_elements(x: Value, index: Value, axis: int = 0) -> Value:
     for dim in set(range(x.rank)) - {x.axis(axis)}:
         x = sliced(x, dim, 0, index.shape[dim])
-    return x.op("gather", _from_the_start(index, x.shape[axis]), axis=axis)
+    return x.op("gather", from_the_start(index, x.shape[axis]), axis=axis)
 
 
 @rule_for("GatherND")
@@ -44,11 +50,7 @@ def _gather_nd(x: Value, index: Value, batch_dims: int = 0) -> Value:
         index = index.with_extent(dim, x.shape[dim])
     end = batch_dims + int(index.shape[-1])
     batch, indexed, rest = (x.shape[:batch_dims], x.shape[batch_dims:end], x.shape[end:])
-    terms = (
-        _from_the_start(part(index, index.rank - 1, dim), extent) * product(indexed[dim + 1 :])
-        for dim, extent in enumerate(indexed)
-    )
-    flat = functools.reduce(operator.add, terms).reshape(product(batch), product(index.shape[batch_dims:-1]), 1)
+    flat = flat_index(index, indexed).reshape(product(batch), product(index.shape[batch_dims:-1]), 1)
     rows = x.reshape(product(batch), product(indexed), product(rest))
     return rows.op("gather", flat, axis=1).reshape(*index.shape[:-1], *rest)
 
@@ -57,7 +59,7 @@ def _gather_nd(x: Value, index: Value, batch_dims: int = 0) -> Value:
 def _one_hot(index: Value, depth: Value, values: Value, *, opset: int, axis: int = -1) -> Value:
     (count,), axis = sizes(depth), normalize_axis(axis, index.rank + 1)
     index = truncated(index) if index.dtype.is_float else index
-    hot = unsqueezed(_from_the_start(index, count) if opset >= 11 else index, axis)
+    hot = unsqueezed(from_the_start(index, count) if opset >= 11 else index, axis)
     is_on = hot.equals(counting(index.builder, count, index.rank - axis))
     return is_on.select(part(values, 0, 1), part(values, 0, 0), values.dtype)
 

@@ -70,7 +70,7 @@ def _mod(a: Value, b: Value, fmod: int = 0) -> Value:
 @rule_for("Pow")
 def _pow(x: Value, y: Value) -> Value:
     x, y = broadcastable([x, y])
-    exponent = number(y) if y.rank <= x.rank and set(y.shape) <= {1} else None
+    exponent = number(y) if y.rank <= x.rank else None
     if x.dtype.is_float:
         return x.op("pow", beta=y if exponent is None else exponent, dtype=x.dtype)
     if exponent is not None and exponent in range(1, 64):

@@ -13,13 +13,13 @@ from dnnc.frontends.onnx.rules.table import rule_for
 from dnnc.frontends.onnx.rules.windows import Geometry, convolve
 from dnnc.frontends.onnx.tensors import dtype_of
 from dnnc.frontends.onnx.values import Value
-from dnnc.ir.dtypes import F64, DType
+from dnnc.ir.dtypes import F64, S8, U8, DType
 from dnnc.ir.expr import product
 from dnnc.ir.views import replaced
 
 
 def _unless_zero(zero_point: Value | None) -> Value | None:
-    return zero_point if zero_point and number(zero_point) != 0 else None
+    return zero_point if zero_point and not zero_point.is_zero and number(zero_point) != 0 else None
 
 
 def _spread(parameter: Value, x: Value, axis: int, block: int) -> Value:
@@ -70,9 +70,15 @@ def _dequantize(
     return x.op("dequantize", *parameters, dtype=result, expect=x.shape)
 
 
+def _terms(x: Value, zero: Value) -> list[Value]:
+    """In signed bytes, of which a product costs a quarter of one of unsigned ones."""
+    x, zero = ((y - 128).to(S8) if y.dtype is U8 else y for y in (x, zero))
+    return [x, expanded(zero, x.shape)]
+
+
 def _centred(multiply: Callable[[Value, Value], Value], *sides: tuple[Value, Value | None]) -> Value:
     """The exact product of two tensors less their zero points. A difference has nine bits, so it is multiplied out."""
-    left, right = ([x, *([expanded(zero, x.shape)] if zero else [])] for x, zero in sides)
+    left, right = (_terms(x, zero) if zero else [x] for x, zero in sides)
     total = multiply(left[0], right[0])
     for i, j in [(i, j) for i in range(len(left)) for j in range(len(right))][1:]:
         total = total + multiply(left[i], right[j]) if i == j else total - multiply(left[i], right[j])
@@ -85,14 +91,15 @@ def _per_row(parameter: Value) -> Value:
 
 @rule_for("MatMulInteger")
 def _matmul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return _centred(matmul, (a, _unless_zero(a_zero and _per_row(a_zero))), (b, _unless_zero(b_zero)))
+    return _centred(matmul, (a, (zero := _unless_zero(a_zero)) and _per_row(zero)), (b, _unless_zero(b_zero)))
 
 
 @rule_for("ConvInteger")
 def _conv_integer(
     x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, geometry: Geometry, group: int = 1
 ) -> Value:
-    sides = ((y, _unless_zero(zero and per_channel(zero, y.rank, 0))) for y, zero in ((x, x_zero), (w, w_zero)))
+    zeros = (zero and per_channel(zero, x.rank, 0) for zero in map(_unless_zero, (x_zero, w_zero)))
+    sides = zip((x, w), zeros, strict=True)
     return _centred(partial(convolve, geometry=geometry, group=group), *sides)
 
 

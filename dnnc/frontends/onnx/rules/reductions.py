@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dnnc.errors import Error
 from dnnc.frontends.onnx.constants import Constant, integers
-from dnnc.frontends.onnx.rules.moves import flipped, moved, positions
+from dnnc.frontends.onnx.rules.moves import flipped, joined, moved, positions
 from dnnc.frontends.onnx.rules.numbers import truncated
-from dnnc.frontends.onnx.rules.table import RULES, Rule
+from dnnc.frontends.onnx.rules.table import RULES, Rule, rule_for
 from dnnc.frontends.onnx.values import Value, pointwise, wide
-from dnnc.ir.dtypes import F64
+from dnnc.ir.dtypes import BOOL, F64
 from dnnc.ir.expr import product
+from dnnc.ir.reductions import identity
+
+_EXACT = ("sum", "mul", "min", "max")
+_MOST_PASSES = 128
 
 
 def reduced(x: Value, kind: str, axes: Sequence[int], keep: bool = True, **named: Any) -> Value:
     """In a wide type."""
     dtype = None if kind.startswith("arg") else wide(x) if x.dtype.is_float or kind in _EXACT else F64
     return x.op("reduce", kind=kind, axes=list(axes), keep_dims=None if keep else False, dtype=dtype, **named)
-
-
-_EXACT = ("sum", "mul", "min", "max")
 
 
 def _same(x: Value) -> Value:
@@ -61,6 +63,21 @@ def _position(kind: str) -> Rule:
 
 
 RULES |= {"ArgMax": _position("argmax"), "ArgMin": _position("argmin")}
+
+
+@rule_for("TopK")
+def _top_k(x: Value, k: Constant, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """A pass for each. Of equal values, the first comes first."""
+    (count,), kind, place = integers(k), "max" if largest else "min", positions(x, axis)
+    if not 0 < count <= _MOST_PASSES:
+        raise Error(f"dnnc finds one value at a time, and so takes a k from 1 to {_MOST_PASSES}, not {count}")
+    is_left, found = x.builder.full(1, BOOL), []
+    for _ in range(count):
+        best = reduced(is_left.select(x, identity(kind, x.dtype)), kind, [axis])
+        found.append(first := reduced(is_left & x.equals(best), "argmax", [axis]))
+        is_left = x.equals(best).select(place > first, x < best if largest else x > best, BOOL)
+    index = joined(found, axis)
+    return [x.op("gather", index, axis=axis), index]
 
 
 def _along_rows(function: Callable[[Value, int], Value]) -> Rule:

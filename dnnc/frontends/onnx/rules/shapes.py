@@ -12,7 +12,7 @@ from dnnc.frontends.onnx.rules.moves import counting, expanded, joined, position
 from dnnc.frontends.onnx.rules.table import RULES, choice, rule_for
 from dnnc.frontends.onnx.values import Value
 from dnnc.ir.dtypes import F32, S64, DType
-from dnnc.ir.expr import ceildiv, is_nonnegative, product
+from dnnc.ir.expr import ceildiv, product
 from dnnc.ir.views import normalize_axis
 
 RULES |= {
@@ -47,7 +47,6 @@ def _constant_of_shape(shape: Value, value: Value | None = None) -> Value:
 
 @rule_for("Shape")
 def _shape(x: Value, start: int = 0, end: int | None = None) -> Value:
-    x.builder.folder.extents.update(extent for extent in x.shape if not is_nonnegative(extent))
     return joined([x.builder.full(n, S64, [1]) for n in x.shape[start:end]] or [x.builder.full(0, S64, [0])], 0)
 
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable
 
 from dnnc.frontends.onnx.constants import Constant, integers, number, sizes
+from dnnc.frontends.onnx.folding import least
 from dnnc.frontends.onnx.rules.moves import counting, sliced, take
 from dnnc.frontends.onnx.rules.numbers import modulo
 from dnnc.frontends.onnx.rules.table import choice, rule_for
@@ -58,12 +59,7 @@ def _bound(position: Size, extent: Size, low: Size, high: Size, is_upper: bool) 
         return low if is_nonnegative(low - position) else high
     if not is_limit:
         return position
-    return low + _least(position - low, high - low) if is_upper else high - _least(high - position, high - low)
-
-
-def _least(a: Size, b: Size) -> Size:
-    """Of two from 0 up. The last factor is 1 where `a < b + 1`, and else 0."""
-    return a if is_nonnegative(b - a) else b + (a - b) * (1 // (1 + a // (b + 1)))
+    return low + least(position - low, high - low) if is_upper else high - least(high - position, high - low)
 
 
 @rule_for("Pad")
