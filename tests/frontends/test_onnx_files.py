@@ -42,6 +42,7 @@ def test_one_error_lists_all_that_is_missing(tmp_path):
             "size of T",
         ),
         ('(float[4] x) => (y) {y = Gelu<approximate = "tan">(x)}', "did you mean 'tanh'"),
+        ('(float[4] x) => (y) {y = Einsum<equation = "i;->i">(x)}', "is no equation"),
         ("(float[] x) => (y) {y = Relu(x)}", "input 'x' has no shape"),
     ],
 )

@@ -106,7 +106,7 @@ def test_a_slice_that_a_call_cannot_fill_is_refused(agrees):
 def test_a_size_that_is_divided_is_taken_to_be_large_and_the_call_checks_it(tmp_path):
     proto = model(
         "(float[T] x) => (y) {n = Shape(x) less = Sub(n, five) half = Div(less, two) y = Slice(x, zero, half)}",
-        **{"five": [5], "two": [2], "zero": [0]},
+        five=[5], two=[2], zero=[0],
     )
     function, short = assert_like_onnxruntime(saved(tmp_path, proto), normal(5), normal(10)), normal(2)
     with pytest.raises(dnnc.Error, match=r"Slice node 'y' is taken only where T - 5 >= 0"):
@@ -131,8 +131,26 @@ def test_top_k_and_scatters_with_ties(agrees):
         """(float[N, 6] x) => (v, i, s, last) {v, i = TopK(x, k) s = ScatterElements<axis = 1>(x, i, v)
         last = ScatterND(x, rows, new)}""",
         f32([[1, 3, -np.inf, 3, -np.inf, -np.inf], [0, 0, 5, 0, 0, 0]]),
-        **{"k": [5], "rows": [[-1, 2], [0, 1]], "new": f32([7, 8])},
+        k=[5], rows=[[-1, 2], [0, 1]], new=f32([7, 8]),
     )
+
+
+def test_samples_between_elements_in_batches_and_groups(agrees):
+    boxes = f32([[0.5, 1, 4, 3.5], [-3, 2, 2, 9], [1, 1, 1.2, 1.1]])
+    text = (
+        "(float[N, 4, 5, 6] x) => (y) {y = RoiAlign<output_height = 2, output_width = 3, sampling_ratio = 2>(x, r, i)}"
+    )
+    agrees(text, x := normal(2, 4, 5, 6), r=boxes, i=[1, 0, 1])
+    node = "DeformConv<group = 2, offset_group = 2, strides = [2, 1], pads = [1, 0, 0, 1]>(x, w, o, b, m)"
+    weights = {"w": normal(6, 2, 2, 3), "o": normal(2, 24, 3, 5), "b": normal(6), "m": normal(2, 12, 3, 5)}
+    agrees(f"(float[2, 4, 5, 6] x) => (y) {{y = {node}}}", x, **weights)
+
+
+def test_a_spectrogram_of_any_length(agrees):
+    text, window = "(float[B, T, P] x) => (y) {y = STFT<onesided = 0>(x, step, window)}", normal(6)
+    function = agrees(text, normal(2, 13, 1), normal(1, 6, 1), step=3, window=window)
+    (y,) = call(function, x := normal(1, 6, 2))  # onnxruntime reads a complex signal wrongly
+    np.testing.assert_allclose(y[0, 0] @ [1, 1j], np.fft.fft(x[0] @ [1, 1j] * window), atol=1e-5)
 
 
 def test_shape_arithmetic_leaves_no_statements(agrees):
@@ -218,8 +236,12 @@ def test_a_quantized_graph_multiplies_integers(agrees):
         bias = DequantizeLinear<axis = 0>(sums, ws) c = Conv<pads = [1, 1, 1, 1]>(a, b, bias)
         y = QuantizeLinear(c, ys, xz)}""",
         normal(2, 4, 5, 5),
-        xs=f32(0.02), xz=np.uint8(120), ys=f32(0.1), sums=np.int32([5, -70, 30]),
-        w=codes(np.int8, 3, 4, 3, 3), ws=f32([0.01, 0.003, 0.007]),
+        xs=f32(0.02),
+        xz=np.uint8(120),
+        ys=f32(0.1),
+        sums=np.int32([5, -70, 30]),
+        w=codes(np.int8, 3, 4, 3, 3),
+        ws=f32([0.01, 0.003, 0.007]),
     )
     assert any("tl.int32" in kernel.source and "dot" in kernel.source for kernel in function.kernels)
 

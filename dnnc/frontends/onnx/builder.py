@@ -74,7 +74,7 @@ class Builder:
         value = self._parameter(name or self._fresh(), dtype, array.shape, frozenset())
         self.folder.weights[self._parameters[value]] = tensors.to_torch(array, value.dtype)
         value = value.to(dtype)
-        value.is_zero = not array.any()
+        value.is_zero = not dtype.is_float and not array.any()
         return value
 
     def full(self, number: Operand, dtype: DType, shape: Sequence[Size] = ()) -> Value:

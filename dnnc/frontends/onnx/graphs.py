@@ -101,7 +101,8 @@ class Frame:
         )
         types = {name: _type(self.values[name]) for name in node.input if name}
         has_body = any(attribute.type == AttributeProto.GRAPH for attribute in node.attribute)
-        inferred = {} if has_body else onnx.shape_inference.infer_node_outputs(schema, node, types)
+        is_checked = not has_body and node.op_type != "Einsum"  # on a faulty equation, ONNX's check never returns
+        inferred = onnx.shape_inference.infer_node_outputs(schema, node, types) if is_checked else {}
         codes = [inferred[name].tensor_type.elem_type if name in inferred else 0 for name in node.output]
         dtypes = [dtype_of(code) if code else None for code in codes]
         rule = RULES[node.op_type]

@@ -103,8 +103,10 @@ def convert(
     dims = _shapes(inputs, {**shapes, **{name: x.shape for name, x in values.items()}})
     names = {x.name for x in (*graph.input, *graph.initializer)} | {x for node in graph.node for x in node.output}
     names |= {x.values.name for x in graph.sparse_initializer}
-    if len(dims) < len(inputs) or "" in (x.name for x in (*inputs, *graph.initializer)):
-        raise Error("each input and initializer needs a name of its own")
+    if len(dims) < len(inputs) or "" in (x.name for x in (*inputs, *graph.initializer, *graph.output)):
+        raise Error("each input, initializer and output needs a name of its own")
+    if not all(isinstance(name, str) for name in names):
+        raise Error("a value's name is not UTF-8 text")
     while True:
         frame = Frame(builder := Builder(names, is_exact), opset_of(model))
         for x in inputs:

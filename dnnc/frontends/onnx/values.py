@@ -33,7 +33,7 @@ class Value:
     """Those whose values it depends on."""
     reads_dims: bool = False
     is_zero: bool = False
-    """Whether it is a weight that holds only zeros."""
+    """Whether it is a weight of integers that are all 0."""
 
     @property
     def shape(self) -> Shape:

@@ -17,6 +17,7 @@ from dnnc.frontends.onnx.rules import (  # noqa: F401
     scatters,
     shapes,
     slices,
+    spectra,
     windows,
 )
 from dnnc.frontends.onnx.rules.table import RULES

@@ -74,4 +74,4 @@ def _einsum(*operands: Value, equation: str) -> Value:
         term, *others = others
         later = {*labels, *(label for other in others for label in other.labels)}
         result = _product(result.only({*later, *term.labels}), term.only({*later, *result.labels}), later)
-    return result.only(labels).arranged(*([label] for label in labels))
+    return result.only(labels).arranged(*([label] for label in labels)).to(operands[0].dtype)
