@@ -106,7 +106,9 @@ def test_a_slice_that_a_call_cannot_fill_is_refused(agrees):
 def test_a_size_that_is_divided_is_taken_to_be_large_and_the_call_checks_it(tmp_path):
     proto = model(
         "(float[T] x) => (y) {n = Shape(x) less = Sub(n, five) half = Div(less, two) y = Slice(x, zero, half)}",
-        five=[5], two=[2], zero=[0],
+        five=[5],
+        two=[2],
+        zero=[0],
     )
     function, short = assert_like_onnxruntime(saved(tmp_path, proto), normal(5), normal(10)), normal(2)
     with pytest.raises(dnnc.Error, match=r"Slice node 'y' is taken only where T - 5 >= 0"):
@@ -131,7 +133,9 @@ def test_top_k_and_scatters_with_ties(agrees):
         """(float[N, 6] x) => (v, i, s, last) {v, i = TopK(x, k) s = ScatterElements<axis = 1>(x, i, v)
         last = ScatterND(x, rows, new)}""",
         f32([[1, 3, -np.inf, 3, -np.inf, -np.inf], [0, 0, 5, 0, 0, 0]]),
-        k=[5], rows=[[-1, 2], [0, 1]], new=f32([7, 8]),
+        k=[5],
+        rows=[[-1, 2], [0, 1]],
+        new=f32([7, 8]),
     )
 
 

@@ -13,7 +13,7 @@ from dnnc.ir.dtypes import BOOL, F64, DType
 
 
 def _direct(op: str) -> Rule:
-    def rule(*operands: Value, result: DType) -> Value:
+    def rule(*operands: Value, result: DType | None = None) -> Value:
         return pointwise(op, *operands, dtype=result)
 
     return rule

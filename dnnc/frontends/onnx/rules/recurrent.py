@@ -21,12 +21,11 @@ _PARAMETERS = {
     **dict.fromkeys(["LeakyRelu", "ThresholdedRelu", "Elu"], ("alpha",)),
     **dict.fromkeys(["HardSigmoid", "Affine", "ScaledTanh"], ("alpha", "beta")),
 }
-_ONLY_HERE: dict[str, Callable[..., Value]] = {
+_OWN_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
     "ScaledTanh": lambda x, alpha=1.0, beta=1.0: (x * beta).op("tanh") * alpha,
-    **{name: partial(lambda op, x: x.op(op), op) for name, op in {"Relu": "relu", "Tanh": "tanh"}.items()},
-    **{"Sigmoid": lambda x: x.op("logistic"), "Softplus": lambda x: x.op("soft_relu")},
 }
+"""Those that are not ops too."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Options(Attributes):
         left = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
         for name in self._names(usual):
             own = {key: left[key].pop(0) for key in choice("activation", name, _PARAMETERS) if left[key]}
-            rule: Any = _ONLY_HERE.get(name) or RULES[name]
+            rule: Any = _OWN_FUNCTIONS.get(name) or RULES[name]
             yield partial(rule, **own)
 
     def clipped(self, x: Value) -> Value:

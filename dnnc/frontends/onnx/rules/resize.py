@@ -12,7 +12,7 @@ from dnnc.frontends.onnx.constants import Constant, floats, integers, sizes
 from dnnc.frontends.onnx.rules.moves import counting, take
 from dnnc.frontends.onnx.rules.reductions import reduced
 from dnnc.frontends.onnx.rules.table import choice, rule_for
-from dnnc.frontends.onnx.values import Value, pointwise, wide
+from dnnc.frontends.onnx.values import Value, wide
 from dnnc.ir.dtypes import S32
 from dnnc.ir.expr import Size, exact_quotient
 
@@ -46,20 +46,20 @@ class _Dim:
 
     def sources(self, place: Value, mode: str) -> Value:
         """Where each result lies in the input."""
-        (start, end), last = self.crop, self.inputs - 1
-        width = (place * 0 + self.outputs) if self.scale is None else (place * 0 + self.inputs) * self.scale
+        start, end = self.crop
+        inputs, outputs = (place.builder.full(n, place.dtype) for n in (self.inputs, self.outputs))
+        last, width = inputs - 1, outputs if self.scale is None else inputs * self.scale
         is_single = width.equals(1)
 
         def unscaled(x: Value) -> Value:
-            return x * self.inputs / self.outputs if self.scale is None else x / self.scale
+            return x * inputs / outputs if self.scale is None else x / self.scale
 
         centres, corners = unscaled(place + 0.5) - 0.5, place * last / (width - 1)
         modes = {
             **{"asymmetric": unscaled(place), "half_pixel": centres, "tf_half_pixel_for_nn": unscaled(place + 0.5)},
             **{"pytorch_half_pixel": is_single.select(0, centres), "align_corners": is_single.select(0, corners)},
-            "half_pixel_symmetric": centres + (1 - pointwise("div", self.outputs, width)) * self.inputs * 0.5,
-            "tf_crop_and_resize": is_single.select((place * 0 + last) * 0.5, corners) * (end - start)
-            + (place * 0 + last) * start,
+            "half_pixel_symmetric": centres + (1 - outputs / width) * inputs * 0.5,
+            "tf_crop_and_resize": is_single.select(last * 0.5, corners) * (end - start) + last * start,
         }
         return choice("coordinate_transformation_mode", mode, modes)
 
@@ -165,8 +165,8 @@ class _Filter:
             return False
         if self.reach:
             return self.reach == 1 and is_centred and not self.antialias
-        is_repeat = self.rounding.startswith("round") if is_centred else (self.coordinates, self.rounding) == _FLOOR
-        return is_repeat and dim.is_whole_multiple
+        is_floor = (self.coordinates, self.rounding) == ("asymmetric", "floor")
+        return dim.is_whole_multiple and (is_floor or (is_centred and self.rounding.startswith("round")))
 
     def _nearest(self, x: Value, dim: _Dim, source: Value) -> Value:
         index = choice("nearest_mode", self.rounding, _ROUNDINGS)(source).clamp(0, dim.inputs - 1)
@@ -183,6 +183,3 @@ class _Filter:
         shares = shares / reduced(shares, "sum", [1]) if self.excludes_outside or self.antialias else shares
         neighbours = take(x, dim.axis, held.to(S32).reshape(dim.outputs, 2 * reach))
         return reduced(neighbours * shares, "sum", [dim.axis + 1], keep=False)
-
-
-_FLOOR = ("asymmetric", "floor")
