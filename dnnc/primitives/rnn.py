@@ -27,9 +27,13 @@ def rnn(
     direction: Direction = "left2right",
     lengths: Node | None = None,
     fpmath: FpMath = "f32",
+    data_scale: Node | None = None,
+    data_zero_point: Node | None = None,
+    weight_scale: Node | None = None,
 ) -> tuple[Node, Node]:
     """`y, h`, where `h = activation(x W + h U + b)`. `alpha` is relu's slope."""
-    stack = Stack(x, w_layer, w_iter, bias, 1, direction, lengths, arithmetic_of(x, fpmath))
+    arithmetic = arithmetic_of(x, fpmath, data_scale, data_zero_point)
+    stack = Stack(x, w_layer, w_iter, bias, 1, direction, lengths, arithmetic, weight_scale)
 
     def cell(layer: Layer, xs: Sequence[Node], h: Node) -> Sequence[Node]:
         (total,) = layer.gates(xs[0], h)
@@ -37,7 +41,7 @@ def rnn(
             relu(total, alpha) if activation == "relu" else tanh(total) if activation == "tanh" else logistic(total)
         ]
 
-    y, h = stack.run(cell, [stack.first_h(h0, stack.hidden)])
+    y, h = stack.run(cell, stack.hidden, [stack.first_factor(h0, stack.hidden)])
     return y, h
 
 
@@ -62,7 +66,7 @@ def lstm(
     """`y, h, c`. The gates are i, f, c, o. The peepholes of i and f see the old `c`, and that of o the new one."""
     arithmetic = arithmetic_of(x, fpmath, data_scale, data_zero_point)
     stack = Stack(x, w_layer, w_iter, bias, 4, direction, lengths, arithmetic, weight_scale)
-    width = stack.hidden if projection is None else w_iter.shape[2]
+    width = stack.hidden if projection is None or projection.rank == 0 else projection.shape[-1]
     stack.require("peephole", peephole, 3, stack.hidden)
     stack.require("projection", projection, stack.hidden, width)
     if projection is not None:
@@ -79,7 +83,7 @@ def lstm(
             h = arithmetic.product(arithmetic.stored(h), layer.own(projection), projection_scale)
         return h, c
 
-    y, h, c = stack.run(cell, [stack.first_h(h0, width), stack.state("c0", c0, stack.hidden)])
+    y, h, c = stack.run(cell, width, [stack.first_factor(h0, width), stack.state("c0", c0, stack.hidden)])
     return y, h, c
 
 
@@ -122,5 +126,5 @@ def gru(
         update = update if attention is None else update * (1 - xs[1])
         return [update * old + (1 - update) * tanh(layer.from_input(xs[0], range(2, 3)) + gated)]
 
-    y, h = stack.run(cell, [stack.first_h(h0, stack.hidden)], [] if attention is None else [attention])
+    y, h = stack.run(cell, stack.hidden, [stack.first_h(h0, stack.hidden)], [] if attention is None else [attention])
     return y, h

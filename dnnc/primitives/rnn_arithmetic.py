@@ -74,7 +74,7 @@ def arithmetic_of(x: Node, fpmath: FpMath, scale: Node | None = None, zero_point
     if x.dtype.is_float and scale is None and zero_point is None:
         return Floats(x.dtype, fpmath)
     if x.dtype not in (S8, U8) or scale is None:
-        raise Error(f"x must be floats, or for lstm and gru s8 or u8 with a data_scale; it is {x.dtype}")
+        raise Error(f"x must be floats, or s8 or u8 with a data_scale; it is {x.dtype}")
     if scale.rank or (zero_point is not None and zero_point.rank):
         raise Error("data_scale and data_zero_point must be scalars")
     return Bytes(x.dtype, to_float(scale), zero_point)

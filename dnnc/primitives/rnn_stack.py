@@ -75,9 +75,15 @@ class Stack:
         state = self.state("h0", given, width)
         return self.arithmetic.stored(state) if given is None else state
 
-    def run(self, cell: _Cell, states: Sequence[Node], extras: Sequence[Node] = ()) -> tuple[Node, ...]:
-        width = states[0].shape[3]
-        self.require("w_iter", self.w_iter, width, self.gates, self.hidden)
+    def first_factor(self, given: Node | None, width: Size) -> Node:
+        """An `h` that the cell only multiplies by `w_iter`. For a single step, that may have any width."""
+        own = self.w_iter.shape[2]
+        is_free = self.x.shape[0] == 1 and self.lengths is None and isinstance(own, int) and isinstance(width, int)
+        return self.first_h(given, own if is_free else width)
+
+    def run(self, cell: _Cell, width: Size, states: Sequence[Node], extras: Sequence[Node] = ()) -> tuple[Node, ...]:
+        """`width` is that of the `h` that the cell makes."""
+        self.require("w_iter", self.w_iter, states[0].shape[3], self.gates, self.hidden)
         if self.layers > 1 and width != self.x.shape[2]:
             raise Error(f"stacked layers share one shape, so x must have {width} channels, not {self.x.shape[2]}")
         tops, finals = [], {}
@@ -90,12 +96,17 @@ class Stack:
                 layer = Layer(self, depth, direction)
                 initial = [self.arithmetic.value(layer.own(state)) for state in states]
                 step = partial(self._step, cell, layer)
-                (y,), (h, *rest) = recur(step, [y, *extras], initial, y.shape[0], reverse, self.lengths, saved_as)
+                if states[0].shape[3] == width:
+                    (y,), (h, *rest) = recur(step, [y, *extras], initial, y.shape[0], reverse, self.lengths, saved_as)
+                else:
+                    (h, *rest), (only,) = step([part(y, 0, 0)], initial)
+                    y = reshape(only, (1, *only.shape))
                 h = self.arithmetic.between_steps(h) if states[0].dtype.is_float else self.arithmetic.stored(h)
                 finals[depth, direction] = [h, *rest]
             tops.append(y)
+        shapes = [(*states[0].shape[:3], width), *(state.shape for state in states[1:])]
         last = (
-            reshape(concat([cast(finals[key][at], state.dtype) for key in sorted(finals)], 0), state.shape)
+            reshape(concat([cast(finals[key][at], state.dtype) for key in sorted(finals)], 0), shapes[at])
             for at, state in enumerate(states)
         )
         return tops[0] + tops[1] if self.direction == "bidirectional_sum" else concat(tops, 2), *last

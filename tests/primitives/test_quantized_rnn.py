@@ -38,6 +38,14 @@ class Problem:
         return torch.einsum("ni,igh->gnh", data, self.weights[which][layer, 0] * self.weight_scale.double())
 
 
+def test_rnn():
+    p = Problem(1, torch.uint8, 100, per_gate=True)
+    hs = [torch.zeros_like(p.value(p.x[0]))]
+    for x in p.value(p.x):
+        hs.append(p.rounded((p.products(x, 0) + p.products(hs[-1], 1) + p.bias[0, 0, :, None])[0].tanh()))
+    assert_same(ops.rnn(p.x, *p.weights, p.bias, **p.options)[0], p.stored(torch.stack(hs[1:])))
+
+
 @pytest.mark.parametrize(("dtype", "zero_point"), DATA)
 @pytest.mark.parametrize("is_projected", [False, True])
 def test_lstm(dtype, zero_point, is_projected):

@@ -90,6 +90,21 @@ def test_final_states_keep_their_dtypes():
     assert ops.lstm(x[:, :0], w_layer, w_iter)[0].shape == (STEPS, 0, WIDTH)
 
 
+@pytest.mark.parametrize("incoming", [3, 7])
+def test_a_single_step_may_start_from_another_width(incoming):
+    x, w_layer, _, bias, _, c0 = tensors(4, 4, 2)
+    w_iter, h0 = randn(1, 1, incoming, 4, WIDTH), randn(1, 1, BATCH, incoming)
+
+    def theirs(x, w_layer, w_iter, bias, h0, c0):
+        total = torch.einsum("ni,igh->gnh", torch.cat([x[0], h0[0, 0]], 1), torch.cat([w_layer, w_iter], 2)[0, 0])
+        i, f, g, o = total + bias[0, 0, :, None]
+        return o.sigmoid() * (f.sigmoid() * c0 + i.sigmoid() * g.tanh()).tanh()
+
+    assert_matches(lambda *a: ops.lstm(*a)[1], theirs, x[:1], w_layer, w_iter, bias, h0, c0)
+    with pytest.raises(dnnc.Error, match=r"h0 must be \[1, 1, 2, 5\]"):
+        ops.lstm(x, w_layer, w_iter, bias, h0, c0)
+
+
 def test_mistakes():
     x, w_layer, w_iter, bias, _ = tensors(4, 3, 1)
     with pytest.raises(dnnc.Error, match=r"bias must be \[1, 1, 4, 5\], not \[1, 1, 3, 5\]"):
