@@ -1,6 +1,6 @@
 """dnnc compiles graphs of DNN primitives to fused Triton kernels."""
 
-from dnnc import nn, ops
+from dnnc import benchdnn, nn, ops
 from dnnc.api.compiled import Compiled, compile
 from dnnc.api.loading import load, parse
 from dnnc.api.recording import Typed
@@ -16,6 +16,7 @@ __all__ = [
     "Function",
     "Module",
     "Typed",
+    "benchdnn",
     "compile",
     "interpret",
     "jit",

@@ -22,7 +22,7 @@ from dnnc.ir.program import Type
 from dnnc.ir.signature import Primitive
 from dnnc.primitives import PRIMITIVES
 
-_TEXT_ONLY = {"scan"}
+_TEXT_ONLY = {"scan", "gradient"}
 _RESULT_OPTIONS = ("dtype", "layout", "device", "out")
 
 

@@ -14,7 +14,7 @@ import typer
 
 from dnnc.api.compiled import Compiled
 from dnnc.api.loading import file_errors
-from dnnc.cli import options
+from dnnc.cli import options, sources
 from dnnc.cli.diagram import draw_groups
 from dnnc.cli.options import Problem
 from dnnc.display import print_json, progress, track
@@ -28,6 +28,7 @@ from dnnc.runtime.executable import Executable
 from dnnc.tuning import session
 
 _ASSUMED_SIZE = 64
+_META = torch.device("meta")
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
@@ -43,29 +44,31 @@ class Stage(StrEnum):
 
 
 def compile_file(
-    file: options.File,
+    files: options.Sources,
     emit: Annotated[Stage, typer.Option(help="The stage to print.")] = Stage.triton,
     func: options.Func = None,
     dim: options.Dims = None,
+    driver: options.Driver = None,
     target: Annotated[str | None, typer.Option(help="sm_80, sm_90, ...; by default this GPU, or else sm_90.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save it to this file.")] = None,
     json: options.Json = False,
 ) -> None:
     """Print a stage of compilation. This needs no GPU."""
-    problems, gpu = list(options.problems([file], func, dim)), _target(target)
-    if output is not None and output.exists() and output.samefile(file):
-        raise Error(f"-o would overwrite the program, {file}")
-    if emit is Stage.svg and len(problems) > 1 and (output is not None or not json):
-        raise Error("--emit svg draws one graph, but --dim asks for several")
-    with progress() as bar:
-        texts = [_emit(problem, emit, gpu, is_local=target is None) for problem in track(bar, problems)]
-    if output is not None:
-        with file_errors("write", output):
-            output.write_text("\n".join(texts), encoding="utf-8")
-    if json:
-        print_json([p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)])
-    elif output is None:
-        print("\n".join(texts), end="")
+    with sources.problems(files, func, dim, driver) as problems:
+        gpu = _target(target)
+        if output is not None and sources.is_read(output, files, problems):
+            raise Error(f"-o would overwrite the program, {output}")
+        if emit is Stage.svg and len(problems) > 1 and (output is not None or not json):
+            raise Error("--emit svg draws one graph, but there are several problems")
+        with progress() as bar:
+            texts = [stage_text(problem, emit, gpu, is_local=target is None) for problem in track(bar, problems)]
+        if output is not None:
+            with file_errors("write", output):
+                output.write_text("\n".join(texts), encoding="utf-8")
+        if json:
+            print_json([p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)])
+        elif output is None:
+            print("\n".join(texts), end="")
 
 
 def _target(name: str | None) -> Target:
@@ -76,27 +79,26 @@ def _target(name: str | None) -> Target:
     return Target(name, int(parts[1]), shared_bytes=_SHARED_KIB[int(parts[1])] << 10)
 
 
-def _emit(problem: Problem, stage: Stage, target: Target, is_local: bool) -> str:
+def stage_text(problem: Problem, stage: Stage, target: Target, is_local: bool) -> str:
     function = problem.compiled.function
     if stage is Stage.ir:
         return "\n".join(map(str, function.with_callees()))
     if assumed := {name: _ASSUMED_SIZE for name in function.dim_names if name not in problem.dims}:
         print(f"note: taking {', '.join(assumed)} as {_ASSUMED_SIZE}; --dim gives other sizes", file=sys.stderr)
     problem = replace(problem, compiled=Compiled(function), dims={**assumed, **problem.dims})
-    tensors = [options.empty(x, torch.device("meta")) for x in problem.stored_inputs()]
+    tensors = [problem.empty(x, _META) for x in problem.stored_inputs()]
     graph, sizes = problem.compiled.specialize(tensors, problem.dims)
     if stage is Stage.core:
         return print_graph(simplify(contract(graph)))
-    with located(function.name.location):
+    with located(problem.replay.problem.location if problem.replay else function.name.location):
         executable = Executable(graph)
         if stage is Stage.fused:
             return print_groups(executable.groups)
         if stage is Stage.svg:
             return draw_groups(executable.graph, executable.groups)
         device = default_device() if is_local else torch.device("cpu")
-        kernels = [
-            launch.kernel for launch in executable.plan(tensors, (), sizes, target, session.chooser, device).launches
-        ]
+        plan = executable.plan(tensors, problem.outs(tensors, _META), sizes, target, session.chooser, device)
+    kernels = [launch.kernel for launch in plan.launches]
     if stage is Stage.triton:
         return "\n\n".join(f"# {kernel.config}\n{kernel.source}" for kernel in kernels)
     return "\n".join(kernel.compile().asm[stage.value] for kernel in kernels)

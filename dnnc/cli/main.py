@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
@@ -13,10 +14,11 @@ from dnnc.cli import bench, cache, emit, run, tune
 from dnnc.errors import Error
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False, rich_markup_mode=None)
-app.command("run")(run.run)
-app.command("compile")(emit.compile_file)
-app.command("bench")(bench.bench)
-app.command("tune")(tune.tune_files)
+_command = partial(app.command, context_settings={"ignore_unknown_options": True})  # they may be benchdnn's
+_command("run")(run.run)
+_command("compile")(emit.compile_file)
+_command("bench")(bench.bench)
+_command("tune")(tune.tune_files)
 app.add_typer(cache.app, name="cache")
 
 

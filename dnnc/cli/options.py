@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from dnnc.api.compiled import Compiled, compile
-from dnnc.api.loading import load
-from dnnc.errors import Error, unknown
+from dnnc.api.compiled import Compiled
+from dnnc.errors import Error
+from dnnc.frontends.benchdnn import Replay
+from dnnc.ir import expr
 from dnnc.ir.graph import Input
 from dnnc.ir.program import Module
 from dnnc.passes.expand import Scope
 from dnnc.runtime.checking import random_values
 from dnnc.runtime.devices import engine_device
 
-File = Annotated[Path, typer.Argument(help="A .dnn file.", show_default=False)]
-Files = Annotated[list[Path], typer.Argument(help="One or more .dnn files.", show_default=False)]
+_SOURCES = "Files: .dnn, .onnx, benchdnn's batch files, or logs of ONEDNN_VERBOSE=1. Or else benchdnn's arguments."
+Sources = Annotated[list[str], typer.Argument(help=_SOURCES, metavar="FILE...", show_default=False)]
+Driver = Annotated[str | None, typer.Option(help="benchdnn's driver, such as conv, where the input names none.")]
 Func = Annotated[str | None, typer.Option("--func", help="The function to take; by default the only one, or @main.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="Binds a named dim: B=32, or B=1,8,64 for several runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -35,12 +36,24 @@ class Problem:
     file: Path
     compiled: Compiled
     dims: Mapping[str, int]
+    replay: Replay | None = None
+    """If it is one of oneDNN's."""
+
+    @property
+    def name(self) -> str:
+        return self.compiled.function.name.text
 
     def describe(self) -> dict[str, object]:
-        return {"file": str(self.file), "function": self.compiled.function.name.text, "dims": dict(self.dims)}
+        described: dict[str, object] = {"file": str(self.file), "function": self.name, "dims": dict(self.dims)}
+        if self.replay is None:
+            return described
+        stated = self.replay.problem
+        return described | {"line": stated.location.line, "problem": str(stated), "calls": stated.calls}
 
     def __str__(self) -> str:
-        return " ".join([self.compiled.function.name.text, *(f"{name}={size}" for name, size in self.dims.items())])
+        if self.replay is not None:
+            return str(self.replay.problem) + f" ({self.replay.problem.calls} calls)" * (self.replay.problem.calls > 1)
+        return " ".join([self.name, *(f"{name}={size}" for name, size in self.dims.items())])
 
     def stored_inputs(self) -> list[Input]:
         """The parameters that a call gives, as their tensors are shaped."""
@@ -48,35 +61,53 @@ class Problem:
             raise Error(f"dim {missing[0]} has no size; give one, as in --dim {missing[0]}=32")
         return list(map(Scope(Module(), {**self.dims}).declare, self.compiled.parameters))
 
+    def empty(self, x: Input, device: torch.device) -> torch.Tensor:
+        home = device if device.type == "meta" else engine_device(x.engine, device)
+        return empty(x, home, self.replay.strides.get(x.name) if self.replay else None)
+
     def random_inputs(self, device: torch.device, seed: int = 0) -> list[torch.Tensor]:
-        generator = torch.Generator(device).manual_seed(seed)
-        tensors = {x: empty(x, engine_device(x.engine, device)) for x in self.stored_inputs()}
-        return [t.copy_(random_values(x.dtype, t.shape, generator)) for x, t in tensors.items()]
+        generator, spans = torch.Generator(device).manual_seed(seed), self.replay.spans if self.replay else {}
+        tensors = {x: self.empty(x, device) for x in self.stored_inputs()}
+        for x, tensor in tensors.items():
+            if x.name in spans:
+                fill(tensor, torch.empty(tensor.shape, device=device).uniform_(*spans[x.name], generator=generator))
+            else:
+                fill(tensor, random_values(x.dtype, tensor.shape, generator))
+        return list(tensors.values())
+
+    def outs(self, tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor | None]:
+        """Where the results go, if any is written in place or has strides of its own."""
+        replay, compiled = self.replay, self.compiled
+        if replay is None or not (replay.overwrites or replay.strides):
+            return []
+        given = {parameter.name.text: x for parameter, x in zip(compiled.parameters, tensors, strict=True)}
+        graph, sizes = compiled.specialize(compiled.with_bound(tensors), self.dims)
+        outs: list[torch.Tensor | None] = []
+        for y in graph.outputs:
+            like = Input(y.node.dtype, tuple(expr.evaluate(n, sizes) for n in y.node.shape), (), y.engine, name=y.name)
+            if y.name in replay.overwrites:
+                outs.append(given[replay.overwrites[y.name]])
+            else:
+                outs.append(self.empty(like, device) if y.name in replay.strides else None)
+        return outs
+
+    def call(self, tensors: Sequence[torch.Tensor], device: torch.device) -> Callable[[], Sequence[torch.Tensor]]:
+        return partial(self.compiled.run, tensors, self.outs(tensors, device))
 
 
-def empty(x: Input, device: torch.device) -> torch.Tensor:
-    """In the declared layout."""
+def empty(x: Input, device: torch.device, strides: Sequence[int] | None = None) -> torch.Tensor:
+    """In the declared layout, unless there are strides."""
     shape = [int(extent) for extent in x.shape]
     try:
+        if strides is not None:
+            return torch.empty_strided(shape, strides, dtype=x.dtype.storage, device=device)
         return torch.empty_permuted(shape, x.order or list(range(x.rank)), dtype=x.dtype.storage, device=device)
     except RuntimeError:
         raise Error(f"{x.name!r}, {x.dtype}{shape}, does not fit in the memory of {device}") from None
 
 
-def problems(files: Sequence[Path], func: str | None, dims: Sequence[str] | None) -> Iterator[Problem]:
-    sizes = dict(map(_parse_dim, dims or ()))
-    modules = [load(file) for file in files]
-    functions = [compile(module if func is None else module[func.removeprefix("@")]) for module in modules]
-    known = {name: None for compiled in functions for name in compiled.function.dim_names}
-    for name in sizes.keys() - known.keys():
-        raise unknown("dim", name, known)
-    for file, compiled in zip(files, functions, strict=True):
-        names = [name for name in sizes if name in compiled.function.dim_names]
-        for values in itertools.product(*(sizes[name] for name in names)):
-            yield Problem(file, compiled, compiled.bound_dims | dict(zip(names, values, strict=True)))
-
-
-def _parse_dim(text: str) -> tuple[str, list[int]]:
-    if not (parts := re.fullmatch(r"(\w+)=([0-9]{1,18}(?:,[0-9]{1,18})*)", text.replace(" ", ""))):
-        raise Error(f"--dim takes NAME=SIZE or NAME=SIZE,SIZE,..., not {text!r}")
-    return parts[1], [int(size) for size in parts[2].split(",")]
+def fill(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Along a stride of 0, the first value serves."""
+    distinct = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    tensor[distinct].copy_(values[distinct])
+    return tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,19 +13,20 @@ import typer
 
 from dnnc.api.arguments import bind_dims
 from dnnc.api.reference import errors_against_float64
-from dnnc.cli import options, tensor_files
+from dnnc.cli import options, sources, tensor_files
 from dnnc.cli.options import Problem
 from dnnc.display import print_json, print_table, progress, track
 from dnnc.errors import Error, unknown
 from dnnc.ir.dtypes import from_torch
-from dnnc.runtime.devices import default_device, engine_device
+from dnnc.runtime.devices import default_device
 from dnnc.verbose import printable
 
 
 def run(
-    file: options.File,
+    files: options.Sources,
     func: options.Func = None,
     dim: options.Dims = None,
+    driver: options.Driver = None,
     inputs: Annotated[
         Path | None, typer.Option(help="A .npz or .safetensors file with a tensor for each parameter.")
     ] = None,
@@ -37,38 +38,44 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Compile a function and run it: on the GPU, or else in Triton's interpreter."""
-    problems, device = list(options.problems([file], func, dim)), default_device()
+    with sources.problems(files, func, dim, driver) as problems:
+        if output is not None:
+            tensor_files.require_format(output)
+            if sources.is_read(output, [*files, *([inputs] if inputs else [])], problems):
+                raise Error(f"--output would overwrite {output}, which this run reads")
+            if len(problems) > 1:
+                raise Error("--output saves one run, but there are several problems")
+        given, device = None if inputs is None else tensor_files.read_tensors(inputs), default_device()
+        records: list[tuple[Problem, dict[str, Any]]] = []
+        with progress() as bar:
+            for problem in track(bar, problems):
+                problem, tensors = (
+                    (problem, problem.random_inputs(device, seed)) if given is None else _place(problem, given, device)
+                )
+                records.append((problem, run_once(problem, tensors, device, check, output)))
+        if json:
+            print_json([record for _, record in records])
+        else:
+            for problem, record in records:
+                _print(problem, record)
+        if any(result.get("passed") is False for _, record in records for result in record["results"]):
+            raise typer.Exit(1)
+
+
+def run_once(
+    problem: Problem, tensors: Sequence[torch.Tensor], device: torch.device, check: bool, output: Path | None = None
+) -> dict[str, Any]:
+    """What `--json` prints of it."""
+    before = [x.clone() for x in tensors] if check and problem.replay and problem.replay.overwrites else tensors
+    results, names = problem.call(tensors, device)(), [name.text for name in problem.compiled.function.returns]
+    errors = errors_against_float64(problem.compiled, before, results) if check else [None] * len(results)
     if output is not None:
-        tensor_files.require_format(output)
-        weights = [file.with_suffix(".safetensors")] if problems[0].compiled.function.module.weights else []
-        if output.exists() and any(output.samefile(path) for path in [*weights, inputs] if path and path.exists()):
-            raise Error(f"--output would overwrite {output}, which this run reads")
-        if len(problems) > 1:
-            raise Error("--output saves one run, but --dim asks for several")
-    given = None if inputs is None else tensor_files.read_tensors(inputs)
-    records: list[tuple[Problem, dict[str, Any]]] = []
-    with progress() as bar:
-        for problem in track(bar, problems):
-            problem, tensors = (
-                (problem, problem.random_inputs(device, seed)) if given is None else _place(problem, given, device)
-            )
-            returned = problem.compiled(*tensors)
-            results = returned if isinstance(returned, tuple) else (returned,)
-            names = [name.text for name in problem.compiled.function.returns]
-            errors = errors_against_float64(problem.compiled, tensors, results) if check else [None] * len(results)
-            summaries = list(map(_summary, names, results, errors))
-            kernels = [kernel.name for kernel in problem.compiled.kernels]
-            where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter"
-            records.append((problem, problem.describe() | {"device": where, "kernels": kernels, "results": summaries}))
-            if output is not None:
-                tensor_files.write_tensors(output, dict(zip(names, results, strict=True)))
-    if json:
-        print_json([record for _, record in records])
-    else:
-        for problem, record in records:
-            _print(problem, record)
-    if any(result.get("passed") is False for _, record in records for result in record["results"]):
-        raise typer.Exit(1)
+        tensor_files.write_tensors(output, dict(zip(names, results, strict=True)))
+    return problem.describe() | {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter",
+        "kernels": [kernel.name for kernel in problem.compiled.kernels],
+        "results": list(map(_summary, names, results, errors)),
+    }
 
 
 def _place(
@@ -88,9 +95,7 @@ def _place(
         raise Error(f"--dim gives {wrong[0]} = {problem.dims[wrong[0]]}, but --inputs has {dims[wrong[0]]}")
     problem = replace(problem, dims=dims)
     stored = problem.stored_inputs()
-    return problem, [
-        options.empty(x, engine_device(x.engine, device)).copy_(t) for x, t in zip(stored, tensors, strict=True)
-    ]
+    return problem, [options.fill(problem.empty(x, device), t) for x, t in zip(stored, tensors, strict=True)]
 
 
 def _summary(name: str, tensor: torch.Tensor, error: float | None) -> dict[str, Any]:

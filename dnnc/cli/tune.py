@@ -10,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
-from dnnc.cli import options
+from dnnc.cli import options, sources
 from dnnc.cli.options import Problem
 from dnnc.display import print_json, print_table, progress, track
 from dnnc.tuning import report, session
@@ -19,9 +19,10 @@ from dnnc.tuning.store import store_path
 
 
 def tune_files(
-    files: options.Files,
+    files: options.Sources,
     func: options.Func = None,
     dim: options.Dims = None,
+    driver: options.Driver = None,
     budget: Annotated[float | None, typer.Option(help="Seconds, after which no more configs are tried.")] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Time nothing; exit 1 if a kernel has no stored winner.")
@@ -29,12 +30,12 @@ def tune_files(
     json: options.Json = False,
 ) -> None:
     """Find the fastest config of each kernel on this GPU, and store it for later calls."""
-    problems = list(options.problems(files, func, dim))
-    device = require_gpu("dnnc tune")
-    if check:
-        _check(problems, device, json)
-    else:
-        _tune(problems, device, math.inf if budget is None else budget, json)
+    with sources.problems(files, func, dim, driver) as problems:
+        device = require_gpu("dnnc tune")
+        if check:
+            _check(problems, device, json)
+        else:
+            _tune(problems, device, math.inf if budget is None else budget, json)
 
 
 def _tune(problems: Sequence[Problem], device: torch.device, budget: float, json: bool) -> None:
@@ -42,7 +43,7 @@ def _tune(problems: Sequence[Problem], device: torch.device, budget: float, json
     rows: list[list[object]] = []
     with progress() as bar, session.tune(budget, report.showing(bar)) as outcomes:
         for problem in track(bar, problems):
-            problem.compiled(*problem.random_inputs(device))
+            problem.call(problem.random_inputs(device), device)()
             for found in outcomes[len(rows) :]:
                 times = {"before": found.before, "after": found.after, "roofline": found.share(bandwidth)}
                 records.append(problem.describe() | {"kernel": found.name, "config": str(found.config)} | times)
@@ -60,7 +61,7 @@ def _check(problems: Sequence[Problem], device: torch.device, json: bool) -> Non
     records = []
     for problem in problems:
         session.chooser = chooser = session.Untuned()
-        problem.compiled(*problem.random_inputs(device))
+        problem.call(problem.random_inputs(device), device)()
         records.append(problem.describe() | {"missing": len(chooser.missing)})
     if json:
         print_json(records)
