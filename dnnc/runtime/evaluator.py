@@ -29,16 +29,17 @@ _SCALAR_OPS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 def evaluate(
-    graph: Graph, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int], in_f32: bool = False
+    graph: Graph, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int], in_f32: bool = False, nudge: float = 0
 ) -> list[torch.Tensor]:
     """The results as float64, int64 or bool. Every declared rounding is kept, but those to f32 only with `in_f32`.
 
-    PyTorch can differentiate them, which checks the gradient rules.
+    A value that f32 cannot hold is moved by `nudge` of its own and of the mean magnitude before it is rounded, which
+    decides those that lie next to a tie. PyTorch can differentiate the results, which checks the gradient rules.
     """
     devices = [tensor.device for tensor in tensors]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     inputs = [tensor.to(device).to(_exact(x.dtype)) for x, tensor in zip(graph.inputs, tensors, strict=True)]
-    return _Evaluator(sizes, device, in_f32).run(graph, inputs)
+    return _Evaluator(sizes, device, in_f32, nudge).run(graph, inputs)
 
 
 def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -66,8 +67,14 @@ def _exact(dtype: DType) -> torch.dtype:
 
 
 class _Evaluator:
-    def __init__(self, sizes: Mapping[Symbol, int], device: torch.device, in_f32: bool) -> None:
-        self.sizes, self.device, self.in_f32 = sizes, device, in_f32
+    def __init__(self, sizes: Mapping[Symbol, int], device: torch.device, in_f32: bool, nudge: float) -> None:
+        self.sizes, self.device, self.in_f32, self.nudge = sizes, device, in_f32, nudge
+
+    def nudged(self, node: Node, x: torch.Tensor) -> torch.Tensor:
+        if not self.nudge or node.dtype is not F32:
+            return x
+        size = x.abs().nan_to_num(0, posinf=0)
+        return torch.where(x == x.float(), x, x + self.nudge * (size + size.mean()))
 
     def run(self, graph: Graph, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         nodes, results = graph.nodes(), [output.node for output in graph.outputs]
@@ -91,7 +98,7 @@ class _Evaluator:
             case Iota():
                 return self.index(node.value, node).expand(shape)
             case Map(op="cast"):
-                return round_to(operands[0], node.dtype)
+                return round_to(self.nudged(node.operands[0], operands[0]), node.dtype)
             case Map():
                 return (_SCALAR_OPS.get(node.op) or getattr(torch, node.op))(*operands)
             case View():
@@ -103,7 +110,8 @@ class _Evaluator:
             case Reduce():
                 return [part.reshape(shape) for part in _reduce(node, operands[0])]
             case Dot():
-                left, right = (_to_tf32(x) if node.precision == "tf32" else x.double() for x in operands)
+                factors = map(self.nudged, node.operands, operands)
+                left, right = map(_to_tf32, factors) if node.precision == "tf32" else (x.double() for x in operands)
                 return (left @ right).to(operands[0].dtype)  # GPUs multiply no int64
             case Scan():
                 return self.scan(node, operands)

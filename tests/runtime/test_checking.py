@@ -38,3 +38,13 @@ def test_a_result_that_cancels_to_zero():
     y = function(*(tensors := inputs_for(function)))
     assert errors_against_float64(function, tensors, y)[0] <= 1
     assert errors_against_float64(function, tensors, y + 1e-4)[0] > 1
+
+
+def test_a_product_spreads_a_tie_but_may_not_skip_the_rounding():
+    function = compiled("%x: f32[8, 64], %w: bf16[64, 64]", "%z = div(%x, 3) : bf16  %y = matmul(%z, %w) : f32")
+    x, w = inputs_for(function)
+    x[0, 0] = 3 * (1 + 2**-8) + 2**-22
+    up, down = (x.double() / 3).bfloat16(), (x.double() / 3).bfloat16()
+    up[0, 0], down[0, 0] = 1 + 2**-7, 1
+    errors = [errors_against_float64(function, (x, w), (z.double() @ w.double()).float())[0] for z in (up, down, x / 3)]
+    assert [error <= 1 for error in errors] == [True, True, False]
