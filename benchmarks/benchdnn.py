@@ -86,7 +86,7 @@ def report(title, problems, causes):
     failures.pop(PASSED, None)
     for cause, found in sorted(failures.items(), key=lambda item: -len(item[1])):
         print(f"{len(found):6}  {cause}")
-        for problem, own in found[: 1 if cause.startswith(INVALID) else 5]:
+        for problem, own in found[: 1 if cause.startswith(INVALID) else 10]:
             print(f"        {problem}" + f": {own}" * (own != cause))
     sys.stdout.flush()
     return drivers["all"]["passed"] / max(drivers["all"]["total"] - drivers["all"]["invalid"], 1)
@@ -106,7 +106,9 @@ def main():
     given = parser.parse_args()
 
     files = sorted(given.folder.glob(given.files))
-    problems = [x for file in files for x in benchdnn.read_batch(file, file.parent.name).problems]
+    problems = [
+        x for file in files for x in benchdnn.read_batch(benchdnn.read_text(file), file, file.parent.name).problems
+    ]
     if not problems:
         parser.error(f"{given.folder / given.files} has no problems")
     order = random.Random(given.seed).sample(range(len(problems)), len(problems))

@@ -14,7 +14,6 @@ from pathlib import Path
 import typer
 
 import dnnc
-from dnnc.api.loading import file_errors
 from dnnc.cli.options import Problem
 from dnnc.display import progress, track
 from dnnc.errors import Error, unknown
@@ -22,6 +21,7 @@ from dnnc.frontends import benchdnn
 from dnnc.verbose import printable
 
 _MODELS = (".dnn", ".onnx")
+_Programs = list[tuple[Path, dnnc.Module]]
 
 
 @contextlib.contextmanager
@@ -29,12 +29,12 @@ def problems(
     sources: Sequence[str], func: str | None, dims: Sequence[str] | None, driver: str | None
 ) -> Iterator[list[Problem]]:
     """Those of oneDNN's that dnnc refuses are named at once. The others run, and then the exit status is 2."""
-    files, readings = _read(sources, driver)
+    programs, readings = _read(sources, driver)
     if driver is not None and not readings:
         raise Error("--driver is for benchdnn's problems, and there are none")
-    if func is not None and not files:
+    if func is not None and not programs:
         raise Error("--func picks a function of a program, and oneDNN's problems have one each")
-    found, refused = list(_of_programs(files, func, dims)), list[Error]()
+    found, refused = list(_of_programs(programs, func, dims)), list[Error]()
     for name, reading in readings:
         found += _of_reading(name, reading, refused)
     for error in refused[: None if found else -1]:
@@ -59,8 +59,8 @@ def replayed(problem: benchdnn.Problem) -> Problem:
     return Problem(Path(problem.location.file), dnnc.compile(replay.module()), replay.dims, replay)
 
 
-def _read(sources: Sequence[str], driver: str | None) -> tuple[list[Path], list[tuple[str, benchdnn.Reading]]]:
-    """The programs' files, and what the other sources hold."""
+def _read(sources: Sequence[str], driver: str | None) -> tuple[_Programs, list[tuple[str, benchdnn.Reading]]]:
+    """The programs, and what the other sources hold."""
     first, line = sources[0], " ".join(sources)
     if not os.path.exists(first):
         if benchdnn.is_log(first):
@@ -69,27 +69,27 @@ def _read(sources: Sequence[str], driver: str | None) -> tuple[list[Path], list[
             return [], [("the line", benchdnn.read_line(line, driver))]
     if options := [source for source in sources if source.startswith("-") and not os.path.exists(source)]:
         raise Error(f"no such option: {options[0]}. benchdnn's options go before a file, with --batch=FILE")
-    files, readings = [], []
+    programs, readings = [], []
     for path in map(Path, sources):
-        with file_errors("read", path):
-            text = None if path.suffix.lower() in _MODELS else path.read_text(encoding="utf-8-sig")
-        if text is not None and benchdnn.is_log(text):
+        if path.suffix.lower() in _MODELS:
+            programs.append((path, dnnc.load(path)))
+        elif benchdnn.is_log(text := benchdnn.read_text(path)):
             readings.append((str(path), benchdnn.read_log(text, str(path))))
-        elif text is None or re.search(r"\bfunc\s*@", text):
-            files.append(path)
+        elif re.search(r"\bfunc\s*@", text):
+            # A pipe can be read only once.
+            programs.append((path, dnnc.load(path) if path.is_file() else dnnc.parse(text, str(path))))
         else:
-            readings.append((str(path), benchdnn.read_batch(path, driver)))
-    return files, readings
+            readings.append((str(path), benchdnn.read_batch(text, path, driver)))
+    return programs, readings
 
 
-def _of_programs(files: Sequence[Path], func: str | None, dims: Sequence[str] | None) -> Iterator[Problem]:
+def _of_programs(programs: _Programs, func: str | None, dims: Sequence[str] | None) -> Iterator[Problem]:
     sizes = dict(map(_parse_dim, dims or ()))
-    modules = [dnnc.load(file) for file in files]
-    functions = [dnnc.compile(module if func is None else module[func.removeprefix("@")]) for module in modules]
+    functions = [dnnc.compile(module if func is None else module[func.removeprefix("@")]) for _, module in programs]
     known = {name: None for compiled in functions for name in compiled.function.dim_names}
     for name in sizes.keys() - known.keys():
         raise unknown("dim", name, known)
-    for file, compiled in zip(files, functions, strict=True):
+    for (file, _), compiled in zip(programs, functions, strict=True):
         names = [name for name in sizes if name in compiled.function.dim_names]
         for values in itertools.product(*(sizes[name] for name in names)):
             yield Problem(file, compiled, compiled.bound_dims | dict(zip(names, values, strict=True)))

@@ -13,7 +13,7 @@ def command(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def call(line):
-        monkeypatch.setattr(sys, "argv", ["dnnc", *line.split()])
+        monkeypatch.setattr(sys, "argv", ["dnnc", *(line.split() if isinstance(line, str) else line)])
         with pytest.raises(SystemExit) as caught:
             main.main()
         return caught.value.code, *capsys.readouterr()

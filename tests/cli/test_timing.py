@@ -61,6 +61,13 @@ def test_bench(command):
     assert (status, *(json.loads(out)[0][key] for key in ("bytes", "microseconds", "roofline"))) == (0, 129, 10, 0.0129)
 
 
+def test_onednns_problems_are_tuned_and_timed(command):
+    line = "--reorder --dtag=ba --strides=80x1: --attr-post-ops=sum 4x64"
+    assert [command(f"tune {line} {option}")[0] for option in ("--check", "", "--check")] == [1, 0, 0]
+    status, out, _ = command(f"bench {line} --json --plot chart.svg")
+    assert (status, *(json.loads(out)[0][key] for key in ("problem", "bytes"))) == (0, line, 3 * 4 * 64 * 4)
+
+
 def test_the_chart_has_each_run_and_keeps_names_as_text(command):
     Path("$^$.dnn").write_text(program("%x: f32[B]", "%y = abs(%x)"))
     assert command("bench m.dnn $^$.dnn --dim B=0,4,64 --plot chart.svg")[0] == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -26,6 +27,11 @@ _OF_THE_HARNESS = (
 """They say how benchdnn itself runs, times and reports."""
 
 
+def read_text(path: Path) -> str:
+    with file_errors("read", path):
+        return path.read_text(encoding="utf-8-sig")
+
+
 def read_line(line: str, driver: str | None = None) -> Reading:
     """benchdnn's arguments, with or without its own name before them."""
     reader = _Reader(driver)
@@ -33,9 +39,10 @@ def read_line(line: str, driver: str | None = None) -> Reading:
     return reader.reading
 
 
-def read_batch(path: Path, driver: str | None = None) -> Reading:
+def read_batch(text: str, path: Path, driver: str | None = None) -> Reading:
+    """The files that it includes lie beside `path`."""
     reader = _Reader(driver)
-    reader.include(path, [])
+    reader.read(text, str(path), [path])
     return reader.reading
 
 
@@ -45,12 +52,10 @@ class _Reader:
         self._driver = driver and require_driver(driver)
         self._settings: dict[str | None, dict[str, str]] = defaultdict(dict)
 
-    def include(self, path: Path, including: list[Path]) -> None:
+    def _include(self, path: Path, including: list[Path]) -> None:
         if len(including) > _MOST_NESTING:
             raise Error(f"--batch nests more than {_MOST_NESTING} deep: {path} may include itself")
-        with file_errors("read", path):
-            text = path.read_text(encoding="utf-8-sig")
-        self.read(text, str(path), [*including, path])
+        self.read(read_text(path), str(path), [*including, path])
 
     def read(self, text: str, file: str, including: list[Path]) -> None:
         for word, location in _words(text, file):
@@ -60,9 +65,7 @@ class _Reader:
                     self._expand(word, location)
                 elif name == "--batch" and has_value:
                     beside = [path.parent / value for path in including[::-1]]
-                    with file_errors("read", value):
-                        found = next((path for path in beside if path.is_file()), Path(value))
-                    self.include(found, including)
+                    self._include(next(filter(os.path.isfile, beside), Path(value)), including)
                 elif has_value:
                     self._set(name.removeprefix("--"), value.strip("'\""))
                 elif name == "--reset":

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from dnnc.errors import Error, unknown
-from dnnc.frontends.benchdnn.problem import Problem
+from dnnc.frontends.benchdnn.problem import Invalid, Problem
 
 _T = TypeVar("_T")
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -61,9 +61,13 @@ class Options:
             raise Error(f"--{name} needs 1 or {count} values, not {len(values)}")
         return values + [values[0] if rest is None else rest] * (count - len(values))
 
-    def direction(self, default: str = "FWD_D", name: str = "dir") -> Direction:
+    def direction(self, backward: str = "D", default: str = "FWD_D", name: str = "dir") -> Direction:
+        """`backward` has the endings of the driver's `BWD_` directions."""
         known = ("FWD_B", "FWD_D", "FWD_I", "BWD_D", "BWD_W", "BWD_WB", "BWD_DW")
-        return self.choice(name, {x.lower(): Direction(x) for x in known}, default)
+        found = self.choice(name, {x.lower(): Direction(x) for x in known}, default)
+        if not found.is_forward and found[4:] not in backward.split():
+            raise Invalid(f"{self.problem.driver} has no such direction as {found}")
+        return found
 
     def letters(self, name: str, known: str) -> str:
         if extra := set(given := self.text(name)) - set(known):

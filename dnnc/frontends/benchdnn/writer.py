@@ -172,8 +172,6 @@ class Writer(Options):
 
     def finish(self) -> Replay:
         self.require_all_read()
-        if not self._results:
-            raise Invalid(f"{self.problem.driver} has no such direction")
         lines = [*self._statements, f"return {', '.join(self._results)}"]
         self.replay.text = f"func @{self.problem.driver}({', '.join(self._parameters)}) {{ {' '.join(lines)} }}"
         return self.replay

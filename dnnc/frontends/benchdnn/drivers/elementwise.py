@@ -69,7 +69,7 @@ def prelu(w: Writer) -> None:
     w.describe("data wei", w.each("sdt", "f32", 2), w.each("stag", "abx:any", 2, rest="any"))
     free = w.tag("src", len(dims))
     src, wei = w.input("src", dims), w.input("wei", slopes, free)
-    if w.direction().is_forward:
+    if w.direction("DW").is_forward:
         w.output("dst", op("prelu", src, wei), dims)
         return
     diff_src, diff_wei = w.gradients({w.let("dst", op("prelu", src, wei)): w.input("diff_dst", dims)}, [src, wei])

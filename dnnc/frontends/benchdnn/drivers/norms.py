@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dnnc.errors import Error
 from dnnc.frontends.benchdnn.attributes import Attributes
+from dnnc.frontends.benchdnn.options import Direction
 from dnnc.frontends.benchdnn.sizes import Dims, Settings, shapes
 from dnnc.frontends.benchdnn.writer import Writer, op
 
@@ -66,6 +67,10 @@ class _Norm:
     """As they are stored."""
 
     @property
+    def direction(self) -> Direction:
+        return self.w.direction("D DW")
+
+    @property
     def free(self) -> str:
         return self.w.tag("src", len(self.dims))
 
@@ -81,7 +86,7 @@ class _Norm:
         for name in ("scale", "shift"):
             w.assume(name, "f32")
         w.assume("src1", w.dtype("src"), self.free)
-        if w.direction().is_forward:
+        if self.direction.is_forward:
             self._forward(primitive, Attributes(w, scaled))
         else:
             self._backward()
@@ -102,7 +107,7 @@ class _Norm:
         chain += [op("add", w.input("src1", self.dims))] if "A" in self.flags else []
         chain += [op("relu")] * self._is_rectified
         attributes.finish(attributes.scaled(" |> ".join(chain), self.dims), self.dims, self.free, w.in_place(src))
-        if not w.direction().has("I"):
+        if not self.direction.has("I"):
             for name, statistic in found.items():
                 w.output(name, statistic, self.statistics)
 
@@ -129,7 +134,7 @@ class _Norm:
             w.output("diff_src1", op("reorder", passed), self.dims)
         total = f"{op('reduce', 'sum', self._ones(self.of_channels))} |> {op('reshape', self.channels)}"
         for name, flag, terms in ("scale", "C", op("mul", dy, normal)), ("shift", "H", op("reorder", dy)):
-            if flag in self.flags and w.direction().has("W"):
+            if flag in self.flags and self.direction.has("W"):
                 w.output(f"diff_{name}", f"{terms} |> {total}", self.channels)
 
     @property

@@ -99,7 +99,7 @@ def _describe(w: Writer, bias: str) -> None:
 
 
 def _layer(w: Writer, product: _Product) -> None:
-    direction = w.direction("FWD_D" if "bia-dt" in w.problem.options else "FWD_B")
+    direction = w.direction("D W WB", "FWD_D" if "bia-dt" in w.problem.options else "FWD_B")
     _describe(w, w.text("bia-dt", "f32" if direction.has("B") else "undef"))
     if direction.is_forward:
         _forward(w, product, product.dst[1:2], None, {"per_oc": 1 if product.groups is None else 3})

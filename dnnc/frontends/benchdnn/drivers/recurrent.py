@@ -66,7 +66,7 @@ def rnn(w: Writer) -> None:
     # A sum of two directions' bytes saturates, as in oneDNN.
     w.let(" ".join(own.values()), op(cell.op, **operands, **options), w.dtype("src_layer"))
     results = {name: f"%{value}" for name, value in own.items() if w.has(name)}
-    if w.direction("FWD_I", "prop").is_forward:
+    if w.direction("DW", "FWD_I", "prop").is_forward:
         for name, value in results.items():
             w.output(name, _as_stored(w, name, value, way), dims[name])
         return
