@@ -18,7 +18,7 @@ def parse(line: str, driver: str | None = None) -> Module:
     """
     if not isinstance(line, str):
         raise Error(f"parse takes a line of text, not a {type(line).__name__}")
-    reading = read_log(line, "<line>") if is_log(line) else read_line(line, driver)
+    reading = read_log(line, "<line>", driver) if is_log(line) else read_line(line, driver)
     if reading.unread:
         raise reading.unread[0]
     if len(reading.problems) != 1:

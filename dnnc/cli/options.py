@@ -23,7 +23,7 @@ from dnnc.runtime.devices import engine_device
 
 _SOURCES = "Files: .dnn, .onnx, benchdnn's batch files, or logs of ONEDNN_VERBOSE=1. Or else benchdnn's arguments."
 Sources = Annotated[list[str], typer.Argument(help=_SOURCES, metavar="FILE...", show_default=False)]
-Driver = Annotated[str | None, typer.Option(help="benchdnn's driver, such as conv, where the input names none.")]
+Driver = Annotated[str | None, typer.Option(help="benchdnn's driver, such as conv. Of a log, only those are taken.")]
 Func = Annotated[str | None, typer.Option("--func", help="The function to take; by default the only one, or @main.")]
 Dims = Annotated[list[str] | None, typer.Option("--dim", help="Binds a named dim: B=32, or B=1,8,64 for several runs.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]

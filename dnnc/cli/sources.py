@@ -64,7 +64,7 @@ def _read(sources: Sequence[str], driver: str | None) -> tuple[_Programs, list[t
     first, line = sources[0], " ".join(sources)
     if not os.path.exists(first):
         if benchdnn.is_log(first):
-            return [], [("the line", benchdnn.read_log("\n".join(sources), "<line>"))]
+            return [], [("the line", benchdnn.read_log("\n".join(sources), "<line>", driver))]
         if re.search(r"(^|\s)-", first) or (driver and re.match(r"[a-z]{0,3}[0-9]+(\w|:|$)", first)):
             return [], [("the line", benchdnn.read_line(line, driver))]
     if options := [source for source in sources if source.startswith("-") and not os.path.exists(source)]:
@@ -74,7 +74,7 @@ def _read(sources: Sequence[str], driver: str | None) -> tuple[_Programs, list[t
         if path.suffix.lower() in _MODELS:
             programs.append((path, dnnc.load(path)))
         elif benchdnn.is_log(text := benchdnn.read_text(path)):
-            readings.append((str(path), benchdnn.read_log(text, str(path))))
+            readings.append((str(path), benchdnn.read_log(text, str(path), driver)))
         elif re.search(r"\bfunc\s*@", text):
             # A pipe can be read only once.
             programs.append((path, dnnc.load(path) if path.is_file() else dnnc.parse(text, str(path))))

@@ -43,6 +43,7 @@ def test_a_log_that_onednn_wrote_replays(command):
     }
     expected |= {("eltwise", "diff_src"): [2, 6, 3, 3], ("bnorm", "diff_scale"): [4], ("pool", "dst"): [2, 4, 3, 3]}
     assert (expected | {("rnn", "diff_wei_iter"): [1, 1, 4, 4, 4]}).items() <= made.items()
+    assert command("compile app.log --driver pool --emit ir")[1].count("func @") == 2
 
 
 @pytest.mark.parametrize(

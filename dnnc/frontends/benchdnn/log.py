@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from dnnc.errors import Error, Location, located
+from dnnc.frontends.benchdnn.drivers import require_driver
 from dnnc.frontends.benchdnn.problem import Memory, Problem, Reading
 
 _MARK = re.compile(r"\b(?:one)?dnnl?_verbose,")
@@ -32,8 +33,8 @@ def is_log(text: str) -> bool:
     return _MARK.search(text) is not None
 
 
-def read_log(text: str, file: str) -> Reading:
-    """Each primitive that ran, once. The application's own output may lie between."""
+def read_log(text: str, file: str, driver: str | None = None) -> Reading:
+    """Each primitive that ran, once; or only one driver's. The application's own output may lie between."""
     reading, calls = Reading(), Counter[str]()
     first: dict[str, Problem] = {}
     for number, line in enumerate(text.split("\n"), 1):
@@ -50,7 +51,8 @@ def read_log(text: str, file: str) -> Reading:
                     first[key] = _problem(key.split(","), location)
             except Error as error:
                 reading.unread.append(error)
-    reading.problems = [replace(problem, calls=calls[key]) for key, problem in first.items()]
+    wanted = driver and require_driver(driver)
+    reading.problems = [replace(x, calls=calls[key]) for key, x in first.items() if wanted in (None, x.driver)]
     return reading
 
 
