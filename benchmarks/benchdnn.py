@@ -76,7 +76,7 @@ def report(title, problems, causes):
     drivers, failures = defaultdict(Counter), defaultdict(list)
     for problem, cause in zip(problems, causes, strict=True):
         for name in (problem.driver, "all"):
-            drivers[name].update(total=1, invalid=cause.startswith(INVALID), passed=cause == PASSED)
+            drivers[name].update(total=1, invalid=int(cause.startswith(INVALID)), passed=int(cause == PASSED))
         failures[re.sub(r"by \S+ tolerances", "by more than allowed", cause)].append((problem, cause))
     rows = [
         [name, *n.values(), f"{n['passed'] / max(n['total'] - n['invalid'], 1):.1%}", f"{n['passed'] / n['total']:.1%}"]
