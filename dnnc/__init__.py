@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from dnnc import nn, ops
+from dnnc import benchdnn, nn, ops
 from dnnc.api.compiled import Compiled, compile
 from dnnc.api.loading import parse
 from dnnc.api.recording import Typed
@@ -20,6 +20,7 @@ __all__ = [
     "Function",
     "Module",
     "Typed",
+    "benchdnn",
     "compile",
     "interpret",
     "jit",
