@@ -114,6 +114,11 @@ class Region:
         return [access for access in self.accesses if access.elements * 4 > most]
 
     @cached_property
+    def bytes_read(self) -> int:
+        """For each element. It is not 0 even where all that is read is broadcast."""
+        return max(sum(access.buffer.dtype.itemsize for access in self.major if not access.is_write), 1)
+
+    @cached_property
     def leader(self) -> Access:
         """The largest access, and of equals a read."""
         return max(self.accesses, key=lambda access: (access.elements, not access.is_write))

@@ -55,7 +55,6 @@ def _looped(region: Region) -> Estimates:
     """All the blocks run at once, each with some steps' loads on their way into shared memory."""
     host, target = region.part(region.group.host), region.target
     rows, states = Rows(host), state_size(region.group.parts[0].reductions)
-    reading = sum(access.buffer.dtype.itemsize for access in region.major if not access.is_write)
     for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (1, 2, 4, 8, 16)):
         for count in rows.row_counts(lanes, unroll, warps, (4, 32)):
             tile = Config("crossed", warps, (count, lanes), (unroll,))
@@ -64,7 +63,7 @@ def _looped(region: Region) -> Estimates:
             columns = per_thread / count if _rows_lie_in_threads(host, tile) else per_thread
             registers = 40 + 2 * per_thread + (states + 2) * columns
             for resident, depth in itertools.product((1, 2, 3, 4, 6, 8), (1, 3, 4)):
-                in_flight = resident * max(depth - 1, 1) * elements * reading
+                in_flight = resident * max(depth - 1, 1) * elements * region.bytes_read
                 is_too_many = resident > 1 and resident * tile.threads * registers > _REGISTERS
                 if is_too_many or (depth > 1 and in_flight > 0.8 * target.shared_bytes):
                     continue

@@ -37,7 +37,7 @@ class _Sizes:
         self.phases, self.lanes, group = phases, phases.lanes, phases.region.group
         (self.band,) = self.lanes.spaces.values()
         self.count, self.length = self.lanes.most(self.lanes.kept), self.lanes.most(self.band)
-        self.reading = sum(access.buffer.dtype.itemsize for access in self.lanes.major if not access.is_write)
+        self.reading = self.lanes.bytes_read
         self.bytes = sum(access.bytes for access in self.lanes.accesses)
         self.states = sum(min(state_size([x]), 2) for x in (group.guest or group).reductions)
         self.is_column = lanes_are_kept(self.lanes)
@@ -59,7 +59,7 @@ class _Sizes:
             pieces = math.ceil(steps / math.ceil(steps / wanted))
             config = replace(tile, pieces=pieces, merged=self._merged(pieces, 0))
             in_flight = tiles * pieces * tile.threads * min(self._thread_bytes(tile), _LOADED_AHEAD)
-            idleness = 0.2 * max(min(self.bytes / 4, 6e6) / max(in_flight, 1) - 1, 0)
+            idleness = 0.2 * max(min(self.bytes / 4, 6e6) / in_flight - 1, 0)
             overhead = self.count * self.length * self.reading / self.bytes + idleness + pieces / 20000
             yield from self._estimate(config, pieces, self.count, overhead + 6 / self._thread_bytes(tile))
 
