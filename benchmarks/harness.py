@@ -16,7 +16,7 @@ import dnnc
 from dnnc.tuning.measure import Timer, medians_of_rounds, require_gpu
 
 ROUNDS, RUNS = 3, 11
-HEAD_START_CYCLES = 10**7
+HEAD_START_CYCLES = 2 * 10**7
 
 
 def microseconds(work):
