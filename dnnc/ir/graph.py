@@ -217,6 +217,10 @@ class Custom(Node):
     rule: Rule | None
 
 
+class Saved(Custom):
+    """One that the backward pass is handed, if it needs it."""
+
+
 @dataclass(frozen=True)
 class Output:
     name: str

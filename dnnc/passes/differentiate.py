@@ -15,6 +15,7 @@ from dnnc.ir.graph import (
     Node,
     Output,
     Pick,
+    Saved,
     Scan,
     Scores,
     View,
@@ -23,7 +24,7 @@ from dnnc.ir.graph import (
     topological,
     without_views,
 )
-from dnnc.ir.maps import cast
+from dnnc.ir.maps import cast, is_widening
 from dnnc.ir.views import is_reshape, reshape
 from dnnc.passes.backpropagate import active_nodes, backpropagate, scan_results
 from dnnc.passes.garbage import collecting_later
@@ -48,6 +49,7 @@ class Derivative:
         sources: dict[Node, int] = {node: position for position, node in enumerate(graph.inputs)}
         products = _results_of_products(self._nodes)
         holders = {x: x for x in products} | {x: y for y in products if (x := _stated_result(y)) is not None}
+        holders |= {x: y for y in self._nodes if (x := _rectifier_between_saves(y)) is not None}
         for position, output in enumerate(graph.outputs, len(graph.inputs)):
             if (stated := _stated_result(output.node)) is not None:
                 sources[stated] = position
@@ -107,7 +109,7 @@ def _is_statistic(node: Node) -> bool:
             return not isinstance(source, Window)
         case Map(op="cast", operands=(Pick(operands=(Window(),)) as place,)):
             return place.which == 1
-    return isinstance(node, Dot) and not isinstance(node, Scores)
+    return isinstance(node, Dot | Saved) and not isinstance(node, Scores)
 
 
 def _results_of_products(nodes: Sequence[Node]) -> list[Node]:
@@ -121,6 +123,15 @@ def _results_of_products(nodes: Sequence[Node]) -> list[Node]:
             elif not isinstance(node, Scan):
                 unnamed.add(node)
     return [node for node in results if node.dtype.is_float and node.dtype.bits >= 16]
+
+
+def _rectifier_between_saves(node: Node) -> Node | None:
+    """The one that this node saves, if its operand is saved too. Its gradient then spares the operand."""
+    found = _stated_result(node.operands[0]) if isinstance(node, Saved) else None
+    if found is None or not is_rectifier(found):
+        return None
+    x = found.operands[2]
+    return found if isinstance(x.operands[0] if is_widening(x) else x, Saved) else None
 
 
 def _stated_result(output: Node) -> Node | None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from dnnc.ir.dtypes import F64
-from dnnc.ir.graph import Const, Custom, Node
+from dnnc.ir.graph import Const, Custom, Node, Saved
 from dnnc.ir.maps import apply, cast, where
 from dnnc.primitives.registry import primitive
 
@@ -193,6 +194,17 @@ def log1p(x: Node) -> Node:
 def detach(x: Node) -> Node:
     """`x`, with no gradient."""
     return Custom(x.dtype, x.shape, (x,), None)
+
+
+@primitive
+def save(x: Node) -> Node:
+    """`x`, which the backward pass then reads and does not compute again. Its gradient is rounded to its dtype."""
+
+    def gradient(dy: Node, y: Node, _: Node) -> Node:
+        """Only a value with a name ends a product's epilogue."""
+        return dy if dy.dtype is y.dtype else replace(cast(dy, y.dtype), name=f"d_{y.name}")
+
+    return Saved(x.dtype, x.shape, (x, x), gradient)
 
 
 def power(x: Node, exponent: float) -> Node:
