@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dnnc.api import custom_op  # noqa: F401  # registers the op
-from dnnc.api.compiled import outside_dynamo
+from dnnc.api.compiled import copied_into, outside_dynamo
 from dnnc.api.probing import trace_at_dynamic_sizes
 from dnnc.api.recording import Trace, draw_seed
 from dnnc.api.trees import fill, numbered
@@ -58,7 +58,7 @@ def _is_interpreting() -> bool:
     return INTERPRETING.get()
 
 
-def under_dynamo(function: Recordable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def under_dynamo(function: Recordable, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
     from torch._dynamo.comptime import comptime
 
     leaves, template = numbered((args, kwargs))  # noqa: RUF059  # _record_site reads the locals
@@ -66,24 +66,24 @@ def under_dynamo(function: Recordable, args: Sequence[Any], kwargs: Mapping[str,
     site = getattr(function, _newest_site())
     if isinstance(site, str):
         torch._dynamo.graph_break(msg=site)
-        return outside_dynamo(function, *args, **kwargs)  # which raises the error itself
-    return _call(site, function, leaves)
+        return outside_dynamo(function, *args, out=out, **kwargs)  # which raises the error itself
+    return _call(site, function, leaves, out)
 
 
-def under_export(function: Recordable, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def under_export(function: Recordable, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
     leaves, template = numbered((args, kwargs))
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         site = _site(function, leaves, template)
-    return _call(site, function, leaves)
+    return _call(site, function, leaves, out)
 
 
-def _call(site: _Site, function: Recordable, leaves: Sequence[Any]) -> Any:
+def _call(site: _Site, function: Recordable, leaves: Sequence[Any], out: Any) -> Any:
     held = _held(function, leaves)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     tensors += [held[source] if isinstance(source, int) else source for source in site.sources]
     if site.seed is not None:
         tensors[site.seed] = draw_seed(tensors[site.seed].device)
-    return fill(site.results, torch.ops.dnnc.call(site.text, tensors))
+    return fill(site.results, copied_into(out, torch.ops.dnnc.call(site.text, tensors)))
 
 
 def _held(function: Recordable, leaves: Sequence[Any]) -> list[torch.Tensor]:

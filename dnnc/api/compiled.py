@@ -28,6 +28,8 @@ from dnnc.runtime.compiler import Kernel
 from dnnc.runtime.executable import Executable
 from dnnc.tuning import session
 
+_OUT_IN_AUTOGRAD = "out= takes no part in autograd; leave it out, or call under torch.no_grad()"
+
 
 def compile(program: Module | Function) -> Compiled:
     """A callable for a function, or for a module's only function or `@main`. Kernels are made at the first call."""
@@ -44,6 +46,20 @@ def compile(program: Module | Function) -> Compiled:
 def outside_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Breaks torch.compile's graph, so that it does not trace the compiler itself."""
     return function(*args, **kwargs)
+
+
+def copied_into(out: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """`out=` in PyTorch's graphs, where the custom op changes nothing."""
+    outs = [None] * len(results) if out is None else as_outs(out)
+    pairs = [(x, y) for x, y in zip(outs, results, strict=False) if x is not None]
+    if len(outs) != len(results) or not all(
+        isinstance(x, torch.Tensor) and x.shape == y.shape and (x.dtype, x.device) == (y.dtype, y.device)
+        for x, y in pairs
+    ):
+        raise Error("out= needs, for each result, None or a tensor of its shape, dtype and device")
+    if torch.is_grad_enabled() and pairs and any(x.requires_grad for x in (*results, *(x for x, _ in pairs))):
+        raise Error(_OUT_IN_AUTOGRAD)
+    return [y if x is None else x.copy_(y) for x, y in zip(outs, results, strict=True)]
 
 
 class Compiled:
@@ -74,13 +90,11 @@ class Compiled:
         return Compiled, (self.function, self._bound)
 
     def __call__(self, /, *args: torch.Tensor, out: Any = None, **kwargs: torch.Tensor) -> Any:
-        if (is_traced := is_dynamo_compiling()) and out is not None:
-            return outside_dynamo(self, *args, out=out, **kwargs)
         tensors: Sequence[torch.Tensor] = args
         if kwargs or len(args) != len(self.parameters):
             tensors = arguments.in_order(self.function, self.parameters, args, kwargs)
-        if is_traced or (is_exporting() and out is None):
-            results = torch.ops.dnnc.call(self.text, self.with_bound(tensors))
+        if is_dynamo_compiling() or is_exporting():
+            results = copied_into(out, torch.ops.dnnc.call(self.text, self.with_bound(tensors)))
         else:
             results = self.run(tensors, () if out is None else as_outs(out))
         return results[0] if len(results) == 1 else tuple(results)
@@ -157,7 +171,7 @@ class Compiled:
             if outs:
                 arguments.check_outs(outs, graph.outputs, sizes, device)
                 if wanted or (torch.is_grad_enabled() and any(out is not None and out.requires_grad for out in outs)):
-                    raise Error("out= takes no part in autograd; leave it out, or call under torch.no_grad()")
+                    raise Error(_OUT_IN_AUTOGRAD)
             graph, constants = self._fold_constants(graph, device)
             if (key := (graph, wanted)) not in self._executables:
                 self._executables[key] = Trainable(graph, wanted) if wanted else Executable(graph)

@@ -15,7 +15,6 @@ from torch.utils import _pytree as pytree
 from dnnc.api import capture
 from dnnc.api.autograd import Differentiated
 from dnnc.api.calls import CallCache, as_outs, remember
-from dnnc.api.compiled import outside_dynamo
 from dnnc.api.recording import ACTIVE, Recorder, Trace, Typed, caller_location, draw_seed
 from dnnc.api.trees import fill, numbered, outline
 from dnnc.errors import Error
@@ -42,16 +41,14 @@ class Recorded:
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            if out is None:
-                return capture.under_dynamo(self, args, kwargs)
-            return outside_dynamo(self, *args, out=out, **kwargs)
+            return capture.under_dynamo(self, args, kwargs, out)
         try:
             if ACTIVE.get():
                 if out is not None:
                     raise Error("inside dnnc.jit a call takes no out=; give it to the outermost jitted function")
                 return self._function(*args, **kwargs)
-            if out is None and is_exporting():
-                return capture.under_export(self, args, kwargs)
+            if is_exporting():
+                return capture.under_export(self, args, kwargs, out)
             tensors: list[torch.Tensor] = []
             key, outs = self._key(args, kwargs, tensors), () if out is None else as_outs(out)
             (call, trace), inputs = self._calls.find(key, tensors, outs) or self._prepare(args, kwargs, outs)
@@ -131,7 +128,7 @@ class Recorded:
         return Trace(compiled, captured, _types(captured), seed, template)
 
 
-def fpmath_of(op: Literal["rnn", "matmul"]) -> str:
+def fpmath_of(op: Literal["rnn", "matmul", "conv"]) -> str:
     """What PyTorch's TF32 switch for such ops allows. The trace in hand then depends on it."""
     if recorder := ACTIVE.get():
         recorder.switches.add(op)

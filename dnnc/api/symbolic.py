@@ -13,13 +13,21 @@ from dnnc.errors import Error
 from dnnc.ir import expr
 from dnnc.ir.expr import Digit, Size, Symbol
 
+_TYPICAL_SIZE = 61
+
 
 def hint(size: int | torch.SymInt) -> int:
-    """Unlike `int`, it leaves the size dynamic."""
-    value = size if isinstance(size, int) else size.node.hint
-    if value is None:
-        raise Error("dnnc cannot be traced at a size that depends on a tensor's values")
-    return int(value)
+    """Unlike `int`, it leaves the size dynamic. One that depends on a tensor's values gets a typical one."""
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    if not statically_known_true(size >= 1):  # an empty dim is a constant of the kernels
+        raise Error("dnnc cannot be traced at a size that depends on a tensor's values and may be 0")
+    known, formula = size.node.shape_env.backed_var_to_val, size.node.expr
+    return int(formula.subs({symbol: known.get(symbol, _TYPICAL_SIZE) for symbol in formula.free_symbols}))
 
 
 def at_hints(tensor: torch.Tensor) -> torch.Tensor:

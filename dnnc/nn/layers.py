@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.nn.utils import parametrize
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from dnnc import ops
 from dnnc.api.capture import stays_with_pytorch
@@ -21,6 +21,14 @@ from dnnc.frontends.jit import Traced
 from dnnc.nn.stock_cells import layer
 
 Tensor = torch.Tensor
+
+# Dynamo must not trace this, as it knows from PyTorch 2.13 on. Before, only torch.nn's own layers kept it from trying.
+pad_packed_sequence._torchdynamo_disable = True  # type: ignore[attr-defined]
+
+
+class _Packing(NamedTuple):
+    batch_sizes: Tensor
+    batch: int
 
 
 class _Layers(torch.nn.Module):
@@ -58,11 +66,12 @@ class _Layers(torch.nn.Module):
         states = [] if hx is None else list(hx) if isinstance(hx, tuple | list) else [hx]
         y: Tensor | PackedSequence
         if isinstance(input, PackedSequence):
-            if torch.compiler.is_dynamo_compiling():  # its sizes are a tensor's values
+            if torch.compiler.is_dynamo_compiling() and stays_with_pytorch(input.data):  # Dynamo cannot trace its op
                 return outside_dynamo(self.forward, input, hx)  # type: ignore[no-any-return]
-            self._check(input.data, states, [int(input.batch_sizes[0])])
-            data, *states = self._run(input.data, _permuted(states, input.sorted_indices), input.batch_sizes)
-            y, states = input._replace(data=data), _permuted(states, input.unsorted_indices)
+            packing = _Packing(input.batch_sizes, _batch_of(input, states))
+            self._check(input.data, states, [packing.batch])
+            data, *states = self._run(input.data, _permuted(states, input.sorted_indices), packing)
+            y, states = PackedSequence(data, *input[1:]), _permuted(states, input.unsorted_indices)
         elif not isinstance(input, Tensor) or input.dim() not in (2, 3):
             raise mistake("the input must be a tensor of 2 or 3 dims, or a PackedSequence")
         elif input.dim() == 2:
@@ -90,15 +99,16 @@ class _Layers(torch.nn.Module):
             )
             raise mistake(f"the state must be {wanted}, not {given}")
 
-    def _run(self, x: Tensor, states: list[Tensor], batch_sizes: Tensor | None = None) -> list[Tensor]:
+    def _run(self, x: Tensor, states: list[Tensor], packing: _Packing | None = None) -> list[Tensor]:
         """Of a time-major or a packed `x`: the output in the same form, and the final states."""
         if stays_with_pytorch(x):
-            return self._run_in_pytorch(x, states, batch_sizes)
-        if batch_sizes is None:
+            return self._run_in_pytorch(x, states, packing)
+        if packing is None:
             return self._run_kernels(x, states, None)
         # One copy each way, where PyTorch's own padding makes one for each length and its gradient one for each step.
-        is_live = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
-        rows, lengths = is_live.flatten().nonzero()[:, 0].to(x.device), is_live.sum(0).to(x.device, torch.int32)
+        is_live = torch.arange(packing.batch, device="cpu") < packing.batch_sizes[:, None]
+        rows = is_live.flatten().nonzero_static(size=x.shape[0])[:, 0].to(x.device)
+        lengths = is_live.sum(0).to(x.device, torch.int32)
         padded = x.new_zeros(is_live.numel(), x.shape[1]).index_copy_(0, rows, x).unflatten(0, is_live.shape)
         y, *states = self._run_kernels(padded, states, lengths)
         return [y.flatten(0, 1).index_select(0, rows), *states]
@@ -119,14 +129,14 @@ class _Layers(torch.nn.Module):
         own: dict[str, Any] = self._parameters
         return {name: own[name] if name in own else getattr(self, name) for names in directions for name in names}
 
-    def _run_in_pytorch(self, x: Tensor, states: list[Tensor], batch_sizes: Tensor | None) -> list[Tensor]:
+    def _run_in_pytorch(self, x: Tensor, states: list[Tensor], packing: _Packing | None) -> list[Tensor]:
         weights = list(self._weights(self._all_weights).values())
         _working_dtype(x, weights[0], states)
-        batch = x.shape[1] if batch_sizes is None else int(batch_sizes[0])
+        batch = x.shape[1] if packing is None else packing.batch
         states = states or [x.new_zeros(shape) for shape in self._state_shapes([batch])]
         run, hx = getattr(torch, self.mode.lower()), states if self.mode == "LSTM" else states[0]
         rest = (hx, weights, self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
-        y, *finals = run(x, *rest, False) if batch_sizes is None else run(x, batch_sizes, *rest)
+        y, *finals = run(x, *rest, False) if packing is None else run(x, packing.batch_sizes, *rest)
         # When PyTorch 2.11 traces its own LSTM, the final states get a stray dim.
         return [y, *(final.flatten(0, -3) for final in finals)]
 
@@ -216,6 +226,20 @@ def _layer_slices(layers: int, directions: int) -> list[slice]:
 def _joined(finals: Sequence[Sequence[Tensor]]) -> Sequence[Tensor]:
     """Each layer's final states, as those of the stack."""
     return finals[0] if len(finals) == 1 else [torch.cat(parts) for parts in zip(*finals, strict=True)]
+
+
+def _batch_of(packed: PackedSequence, states: Sequence[Any]) -> int:
+    """In PyTorch's graphs it is best taken from a shape. As a tensor's value, it may break the graph."""
+    if not torch.compiler.is_compiling():
+        return int(packed.batch_sizes[0])
+    if packed.sorted_indices is not None:
+        return packed.sorted_indices.shape[0]
+    if states and isinstance(states[0], Tensor) and states[0].dim() == 3:
+        torch._assert_async(packed.batch_sizes[0] == states[0].shape[1], "the state must have a row for each sequence")
+        return states[0].shape[1]
+    batch: Any = packed.batch_sizes[0].item()
+    torch._check(batch >= 1)
+    return batch  # type: ignore[no-any-return]
 
 
 def _permuted(states: list[Tensor], order: Tensor | None) -> list[Tensor]:

@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence, pad_packed_sequence
 from torch.utils import _pytree as pytree
 
 import dnnc
@@ -165,9 +165,31 @@ def test_weight_norm(normalize):
     assert_like_eager(Graphs().compile(layer), layer, randn(4, 3, INPUTS))
 
 
-def test_a_packed_sequence_runs_outside_the_graph():
-    layer, x = dnnc.nn.GRU(INPUTS, HIDDEN, device=DEVICE), pack_sequence([randn(3, INPUTS), randn(2, INPUTS)])
-    torch.testing.assert_close(Graphs().compile(layer, fullgraph=False)(x), layer(x))
+@pytest.mark.parametrize(("is_sorted", "has_state"), [(False, False), (True, True), (True, False)])
+def test_a_packed_sequence_stays_in_the_graph(is_sorted, has_state):
+    layer, graphs = dnnc.nn.GRU(INPUTS, HIDDEN, device=DEVICE), Graphs()
+
+    def model(x, state):
+        y, h = layer(x, state)
+        return y.data, h
+
+    traced = graphs.compile(model, dynamic=True)
+    for lengths in ([4, 2], [6, 3, 1]):
+        x = pack_sequence([randn(n, INPUTS) for n in (lengths if is_sorted else lengths[::-1])], is_sorted)
+        state = randn(1, len(lengths), HIDDEN) if has_state else None
+        assert_like_eager(traced, model, x, state, weights=layer.parameters())
+    assert graphs.forward == [["dnnc.forward.default"]]
+
+
+def test_packing_and_padding_around_a_layer():
+    layer, graphs = dnnc.nn.GRU(INPUTS, HIDDEN, device=DEVICE), Graphs()
+
+    def model(x, lengths):
+        y, _ = layer(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        return pad_packed_sequence(y)[0]
+
+    assert_like_eager(graphs.compile(model, fullgraph=False), model, randn(4, 3, INPUTS), torch.tensor([2, 4, 1]))
+    assert ["dnnc.forward.default"] in graphs.forward
 
 
 @pytest.mark.parametrize("name", ["lstm", "recurrent"])
@@ -289,10 +311,27 @@ def test_the_forward_op_checks_its_tensors():
         torch.ops.dnnc.forward(text, [-1], [], [4], DEVICE, [randn(3)])
 
 
-def test_out_runs_outside_the_graph():
-    x = tensor([-1, 2])
-    Graphs().compile(lambda x: ops.relu(x, out=x), fullgraph=False)(x)
-    assert x.tolist() == [0, 2]
+class Updates(nn.Module):
+    program = compiled("%x: f32[B]", "%y = mul(%x, 2) %z = add(%x, 1)", "%y, %z")
+
+    def forward(self, x, y):
+        return self.program(ops.relu(x, out=x), out=(y, None))[1]
+
+
+@pytest.mark.parametrize("how", ["aot_eager", "export"])
+def test_out_stays_in_the_graph(how):
+    x, y = tensor([-1, 2]), tensor([0, 0])
+    if how == "export":
+        traced = torch.export.export(Updates(), (x.clone(), y.clone())).module()
+    else:
+        traced = torch.compile(Updates(), backend=how, fullgraph=True)
+    assert [traced(x, y).tolist(), x.tolist(), y.tolist()] == [[1, 3], [0, 2], [0, 4]]
+
+
+@pytest.mark.parametrize(("y", "message"), [(randn(2, 2), "out="), (randn(2).requires_grad_(), "no part in autograd")])
+def test_a_wrong_out_is_named(y, message):
+    with pytest.raises(dnnc.Error, match=message):
+        Graphs().compile(Updates(), fullgraph=False)(randn(2), y)
 
 
 @pytest.mark.parametrize(
