@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import linecache
 import numbers
 import re
@@ -129,7 +130,7 @@ class Recorder:
         self._statements: list[Statement] = []
         self._scope = Scope(Module(), {})
         self._captured: dict[int, ValueName] = {}
-        self._outermost = self
+        self._outermost, self._streams = self, itertools.count()
         self.switches: set[str] = set()
         """PyTorch's TF32 switches that the function has read."""
         self.seed: torch.Tensor | None = None
@@ -175,6 +176,10 @@ class Recorder:
             with _disable_current_modes():
                 outermost.seed = torch.zeros((), dtype=torch.int64, device=self._device or default_device())
         return self.stand_in(self.name_of(outermost.seed))
+
+    def draw_keys(self) -> dict[str, Any]:
+        """`seed` and `stream` for a draw that is independent of all others."""
+        return {"seed": self.fresh_seed(), "stream": next(self._outermost._streams)}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

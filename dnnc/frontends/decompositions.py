@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from dnnc.errors import Error
+from dnnc.frontends.transformer_layers import encoder_layer, multi_head_attention
 
 Tensor = torch.Tensor
 
@@ -37,6 +38,8 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
         aten.tan.default: _rounded_once(lambda x: x.sin() / x.cos()),
         aten.native_group_norm.default: _group_norm,
         aten.native_layer_norm.default: _layer_norm,
+        aten._native_multi_head_attention.default: multi_head_attention,
+        aten._transformer_encoder_layer_fwd.default: encoder_layer,
         aten._thnn_fused_lstm_cell.default: lstm_cell,
         aten._thnn_fused_gru_cell.default: gru_cell,
     }

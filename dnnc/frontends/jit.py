@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,15 +21,6 @@ def jit(function: Callable[..., Any]) -> Jitted:
     if not callable(function):
         raise Error(f"jit takes a Python function, not a {type(function).__name__}")
     return Jitted(function)
-
-
-class _TracerOfFakes(Tracer):
-    """Under `torch.export` a module's weights are fake tensors, which dispatch even a look at their device."""
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if op is torch.ops.prim.device.default:
-            return args[0].fake_device
-        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 class Traced(Recorded):
@@ -54,7 +45,7 @@ class Traced(Recorded):
         # Under torch.export no mode hears of the functions, so all ops are kept whole, as in inference mode.
         whole = torch._C._AutoDispatchBelowAutograd if torch.compiler.is_exporting() else contextlib.nullcontext
         try:
-            with whole(), _TracerOfFakes():
+            with whole(), Tracer():
                 yield
         finally:
             torch.set_autocast_cache_enabled(was_caching)

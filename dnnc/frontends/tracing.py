@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -31,10 +30,12 @@ _TAKEN_ON_TRUST = torch.tensor(True, device="cpu")
 class Tracer(TorchDispatchMode):
     """An op with no rule is taken apart by its decomposition, where it has one."""
 
+    _whole: Container[str] = WHOLE
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._decomposing: list[Any] = []
-        self._modes, self._streams = (OneStepLayers(), WholeOps()), itertools.count()
+        self._modes = OneStepLayers(), WholeOps(self._whole)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -59,6 +60,9 @@ class Tracer(TorchDispatchMode):
         return recorder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        # Fake tensors, such as a module's weights under torch.export, dispatch even a look at their device.
+        if op is torch.ops.prim.device.default:
+            return args[0].fake_device
         try:
             return self._record(op, args, kwargs or {})
         except Error as error:
@@ -93,12 +97,8 @@ class Tracer(TorchDispatchMode):
     def _draw(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if kwargs.get("generator") is not None:
             raise Error(f"dnnc.jit cannot compile {op} with a generator; it takes its seeds from PyTorch's default one")
-
-        def keys() -> dict[str, Any]:
-            return {"seed": self.recorder.fresh_seed(), "stream": next(self._streams)}
-
         options = {key: value for key, value in kwargs.items() if key != "generator"}
-        return self._apply(partial(DRAWS[op.overloadpacket.__name__], keys), op, args, options)
+        return self._apply(partial(DRAWS[op.overloadpacket.__name__], self.recorder.draw_keys), op, args, options)
 
     def _apply(self, rule: Rule, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         expected = expected_results(op, args, kwargs)
@@ -131,17 +131,23 @@ class Tracer(TorchDispatchMode):
         name, target = op.overloadpacket.__name__, args[0]
         plain = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), op._overloadname, None)
         is_known = name in DRAWS or (name.endswith("_") and plain is not None)
-        if isinstance(target, torch.Tensor) and not isinstance(target, StandIn):
-            raise Error(NO_UPDATES)
-        if not is_known or not isinstance(target, StandIn) or target.is_aliased:
+        if not self._may_change(target) or not is_known:
             raise Error(
                 f"a jitted function may change in place only what it made and has no view of, unlike {name} here"
             )
         result = self._draw(op, args, kwargs) if name in DRAWS else self._record(plain, args, kwargs)
         if result.shape != target.shape or (self.recorder.takes_gradients and not torch.is_grad_enabled()):
             raise Error(f"dnnc.jit cannot compile this use of {name}; return a new tensor")
-        target.value = ops.reorder(result, dtype=target.dtype).value
+        self._assign(target, result)
         return target
+
+    def _may_change(self, target: Any) -> bool:
+        if isinstance(target, torch.Tensor) and not isinstance(target, StandIn):
+            raise Error(NO_UPDATES)
+        return isinstance(target, StandIn) and not target.is_aliased
+
+    def _assign(self, target: Any, value: StandIn) -> None:
+        target.value = ops.reorder(value, dtype=target.dtype).value
 
     def _with_strides(self, expected: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         """PyTorch's choice between a view and a copy depends on them. The location is for errors about the value."""

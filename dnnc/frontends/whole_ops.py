@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from dnnc.api.recording import ACTIVE
-from dnnc.frontends.aten import RULES, WHOLE
+from dnnc.frontends.aten import RULES
 
 _TAKEN_APART_IN_CELLS = {"layer_norm", "rms_norm", "group_norm", "gather"}
 """A recurrence cannot gather from its state, and its schedules are made for norms that are means and variances."""
@@ -20,16 +20,24 @@ _CALLERS = {"interpolate", "multi_head_attention_forward"}
 
 
 def has_rule(name: str) -> bool:
+    return name in RULES and not _is_taken_apart(name)
+
+
+def _is_taken_apart(name: str) -> bool:
     recorder = ACTIVE.get()
-    return name in RULES and not (name in _TAKEN_APART_IN_CELLS and recorder and recorder.is_nested)
+    return name in _TAKEN_APART_IN_CELLS and recorder is not None and recorder.is_nested
 
 
 class WholeOps(TorchFunctionMode):
     """It is autograd's layer of the dispatcher that takes ops apart, and a trace has no other use for that."""
 
+    def __init__(self, names: Container[str]) -> None:
+        super().__init__()
+        self._names = names
+
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
-        if name not in _CALLERS and not (name in WHOLE and has_rule(name)):
+        if name not in _CALLERS and (name not in self._names or _is_taken_apart(name)):
             return function(*args, **kwargs or {})
         with torch._C._AutoDispatchBelowAutograd(), _with_any_algorithm():
             return function(*args, **kwargs or {})

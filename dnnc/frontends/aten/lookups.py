@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,23 @@ def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False, to
 def _index_select(x: Tensor, dim: int, index: Tensor, *, to: Tensor) -> Any:
     x = reshaped(x, x.shape or [1])
     return reshaped(take(x, dim % x.dim(), index), to.shape)
+
+
+@rule_for("index")
+def _index(x: Tensor, indices: Sequence[Tensor | None], *, to: Tensor) -> Any:
+    """The indexed dims as one. That takes their place if they are neighbours, and else comes first."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    position: Any = None
+    for dim, index in given.items():
+        if index.dtype not in (torch.int64, torch.int32):
+            raise Error("dnnc.jit cannot index by a mask, since the result's size would depend on its values")
+        index = ops.select(ops.add(index, x.shape[dim], dtype=torch.long), index, ops.lt(index, 0))
+        position = index if position is None else ops.add(ops.mul(position, x.shape[dim]), index)
+    others = [dim for dim in range(x.dim()) if dim not in given]
+    place = min(given) if max(given) - min(given) < len(given) else 0
+    shape = [x.shape[dim] for dim in others]
+    shape.insert(place, math.prod(x.shape[dim] for dim in given))
+    return take(reshaped(ops.transpose(x, [*others[:place], *given, *others[place:]]), shape), place, position)
 
 
 @rule_for("embedding")

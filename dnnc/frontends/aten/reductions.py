@@ -22,15 +22,16 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
     return RULES["add"](product, bias, beta, to=to) if beta else ops.reorder(product, dtype=to.dtype)
 
 
-def _softmax(op: str) -> Rule:
-    def rule(x: Tensor, dim: int, half_to_float: bool, *, to: Tensor) -> Any:
-        y = getattr(ops, op)(x if x.dim() else ops.reshape(x, [1]), dim, dtype=to.dtype)
+def _softmax(op: str, **options: Any) -> Rule:
+    def rule(x: Tensor, dim: int, _: Any = None, *, to: Tensor) -> Any:
+        y = getattr(ops, op)(x if x.dim() else ops.reshape(x, [1]), dim, **options, dtype=to.dtype)
         return y if x.dim() else ops.reshape(y, [])
 
     return rule
 
 
 RULES |= {"_softmax": _softmax("softmax"), "_log_softmax": _softmax("log_softmax")}
+RULES["_safe_softmax"] = _softmax("softmax", inf_as_zero=True)
 
 
 def _axes(x: Tensor, dim: int | Sequence[int] | None) -> Sequence[int]:
