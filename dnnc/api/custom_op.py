@@ -7,7 +7,7 @@ results must be the real ones' in all but data, so both name the dims that are c
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -91,10 +91,23 @@ def _fake(text: str, constants: Any, wanted: Any, sizes: Any, device: torch.devi
     return _pass(text, tuple(constants), tuple(wanted), *map(tuple, seeded)).empty_results(sizes, device)
 
 
+def past_the_dispatcher(
+    text: str, constants: Sequence[int], wanted: Sequence[int], seeded: Sequence[int] | None = None
+) -> Callable[[Sequence[Tensor], Sequence[int], torch.device], list[Tensor]]:
+    """Either op, for a caller that only hands saved values on, so that they may lie as suits the kernels."""
+    own = _pass(text, tuple(constants), tuple(wanted), None if seeded is None else tuple(seeded), is_opaque=True)
+
+    def run_pass(tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> list[Tensor]:
+        return own.run(tensors, sizes, device)
+
+    return run_pass
+
+
 class _Pass:
-    def __init__(self, graph: Graph, symbols: Sequence[Symbol]) -> None:
-        outputs = (replace(output, order=output.order or tuple(range(output.node.rank))) for output in graph.outputs)
-        self._graph, self._symbols = replace(graph, outputs=tuple(outputs)), symbols
+    def __init__(self, graph: Graph, symbols: Sequence[Symbol], visible: int | None = None) -> None:
+        """PyTorch must know the layouts of the first `visible` results, or of all."""
+        shown = [replace(x, order=x.order or tuple(range(x.node.rank))) for x in graph.outputs[:visible]]
+        self._graph, self._symbols = replace(graph, outputs=(*shown, *graph.outputs[len(shown) :])), symbols
         self._calls: CallCache[Call] = CallCache()
 
     @functools.cached_property
@@ -130,15 +143,21 @@ class _Pass:
 
 @functools.lru_cache(MOST_CACHED_CALLS)
 def _pass(
-    text: str, constants: tuple[int, ...], wanted: tuple[int, ...], seeded: tuple[int, ...] | None = None
+    text: str,
+    constants: tuple[int, ...],
+    wanted: tuple[int, ...],
+    seeded: tuple[int, ...] | None = None,
+    is_opaque: bool = False,
 ) -> _Pass:
     names = _program(text).function.dim_names
     symbols = [Symbol(name) for name, value in zip(names, constants, strict=True) if value < 0]
     if not wanted:
         return _Pass(_graph(text, constants), symbols)
-    derivative = _trainable(text, constants, wanted).derivative
-    orders = [derivative.forward.inputs[position].order for position in wanted]
-    return _Pass(derivative.forward if seeded is None else derivative.backward(seeded, orders), symbols)
+    trainable = _trainable(text, constants, wanted)
+    forward = trainable.derivative.forward
+    if seeded is None:
+        return _Pass(forward, symbols, trainable.results if is_opaque else None)
+    return _Pass(trainable.derivative.backward(seeded, [forward.inputs[at].order for at in wanted]), symbols)
 
 
 @functools.lru_cache(MOST_CACHED_CALLS)
