@@ -297,7 +297,14 @@ def test_an_optimizers_step(compile_):
 def test_pytorchs_answers_where_definitions_differ(compile_):
     def function(x, halves, octets):
         lrn = F.local_response_norm(x.view(1, 4, 1), 2, 2.0, 1.0, 1.0)
-        return lrn, halves.to(torch.int8), octets + octets, (octets.long() * 3).byte(), octets.long() * 2**62
+        return (
+            lrn,
+            (5.0**x).long(),
+            halves.to(torch.int8),
+            octets + octets,
+            (octets.long() * 3).byte(),
+            octets.long() * 2**62,
+        )
 
     arguments = tensor([1, 2, 3, 4]), tensor([0.5, 1.5, 2.75, -2.75]), tensor([200, 7], torch.uint8)
     torch.testing.assert_close(compile_(function)(*arguments), function(*arguments))

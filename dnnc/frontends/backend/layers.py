@@ -1,4 +1,4 @@
-"""Rules for whole layers, where a model needs more than a jitted function does."""
+"""The rules that differ from a jitted function's. PyTorch takes none of these ops apart first."""
 
 from __future__ import annotations
 
@@ -29,6 +29,13 @@ def _relu(x: Tensor, *, to: Tensor) -> Any:
     """Widened first, it is known for a ReLU, whose gradient needs only its result."""
     is_trained = to.is_floating_point() and torch.is_grad_enabled()
     return ops.relu(ops.reorder(x, dtype=wide(to)) if is_trained else x, dtype=to.dtype)
+
+
+def _pow(x: Any, exponent: Any, *, to: Tensor) -> Any:
+    """`2 ** n` must be exact, since a cast to an integer truncates."""
+    if isinstance(x, Tensor):
+        return RULES["pow"](x, exponent, to=to)
+    return ops.pow(x, beta=exponent, dtype=to.dtype)
 
 
 def _dropout(x: Tensor, p: float, train: bool, *, to: Tensor) -> Any:
@@ -65,6 +72,7 @@ LAYERS: dict[str, Rule] = {
     "linear": _linear,
     "matmul": direct("matmul"),
     "relu": _relu,
+    "pow": _pow,
     "dropout": _dropout,
     "batch_norm": _batch_norm,
 }

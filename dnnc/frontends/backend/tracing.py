@@ -17,7 +17,8 @@ from dnnc.frontends.backend.region import Region
 from dnnc.frontends.tracing import Tracer
 
 _STORED = {"convolution", "linear", "addmm"}
-_MAY_WRAP = {"add", "sub", "rsub", "neg", "abs", "mul", "pow", "sum", "prod", "mm", "bmm", "addmm", "matmul", "linear"}
+_PRODUCTS = {*_STORED, "matmul", "mm", "bmm", "baddbmm", "mv", "dot"}
+_MAY_WRAP = {*_PRODUCTS, "add", "sub", "rsub", "neg", "abs", "mul", "pow", "sum", "prod"}
 _MAY_WRAP_IN_64_BITS = {"mul", "pow", "prod"}
 
 
