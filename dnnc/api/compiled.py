@@ -49,17 +49,21 @@ def outside_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 def copied_into(out: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """`out=` in PyTorch's graphs, where the custom op changes nothing."""
+    """`out=` in PyTorch's graphs, where the custom op changes nothing. Dynamo cannot raise an error itself."""
     outs = [None] * len(results) if out is None else as_outs(out)
     pairs = [(x, y) for x, y in zip(outs, results, strict=False) if x is not None]
     if len(outs) != len(results) or not all(
         isinstance(x, torch.Tensor) and x.shape == y.shape and (x.dtype, x.device) == (y.dtype, y.device)
         for x, y in pairs
     ):
-        raise Error("out= needs, for each result, None or a tensor of its shape, dtype and device")
+        outside_dynamo(_refuse, "out= needs, for each result, None or a tensor of its shape, dtype and device")
     if torch.is_grad_enabled() and pairs and any(x.requires_grad for x in (*results, *(x for x, _ in pairs))):
-        raise Error(_OUT_IN_AUTOGRAD)
+        outside_dynamo(_refuse, _OUT_IN_AUTOGRAD)
     return [y if x is None else x.copy_(y) for x, y in zip(outs, results, strict=True)]
+
+
+def _refuse(message: str) -> None:
+    raise Error(message)
 
 
 class Compiled:

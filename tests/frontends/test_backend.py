@@ -19,6 +19,7 @@ from dnnc.frontends.backend import backend
 from dnnc.runtime.devices import INTERPRETING
 
 pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+traces_fused_layers = pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot trace their ops")
 
 
 @pytest.fixture(autouse=True)
@@ -115,7 +116,7 @@ def test_a_new_image_size_compiles_again(compile_):
     assert (compiled.regions, compiled.fallbacks) == ([1, 1], [])
 
 
-@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("is_training", [True, pytest.param(False, marks=traces_fused_layers)])
 def test_a_transformer_layer_at_any_size(compile_, is_training):
     model = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True, device=DEVICE).train(is_training)
     compiled = compile_(model, dynamic=True)
@@ -125,6 +126,7 @@ def test_a_transformer_layer_at_any_size(compile_, is_training):
     assert (compiled.regions, compiled.fallbacks) == ([1], [])
 
 
+@traces_fused_layers
 @torch.no_grad()
 def test_the_fused_ops_of_transformer_layers_with_masks(compile_):
     layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, "gelu", batch_first=True, norm_first=True, device=DEVICE).eval()
