@@ -360,6 +360,16 @@ def test_embeddings_and_cross_entropy(compile_):
     assert (compiled.regions, compiled.fallbacks) == ([1, 1], [])
 
 
+def test_long_rows_are_padded_inside_a_region(compile_):
+    def function(x, w, bias):
+        y = F.linear(x, w, bias)
+        return y, y.log_softmax(1)
+
+    compiled = compile_(function)
+    assert_like_eager(compiled, function, randn(3, 4), randn(1001, 4), randn(1001), tolerance=1e-3)
+    assert "pad(" in compiled.graphs[0][0]
+
+
 def test_options_are_refused():
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="takes no mode"):
         torch.compile(torch.exp, backend=backend, mode="max-autotune")(randn(3))

@@ -11,6 +11,9 @@ from dnnc.api.recording import ACTIVE
 from dnnc.frontends.aten import RULES, Rule
 from dnnc.frontends.aten.table import Tensor, direct, wide
 from dnnc.frontends.backend.region import Region
+from dnnc.lowering.target import VECTOR_BYTES
+
+_LEAST_PADDED = 1000
 
 
 def _region() -> Region:
@@ -19,10 +22,23 @@ def _region() -> Region:
     return region
 
 
+def _saved(y: Tensor) -> Any:
+    """A layer's result. Unsaved, the backward pass would be handed its product, in f32."""
+    return ops.save(y) if y.is_floating_point() and torch.is_grad_enabled() else y
+
+
 def _linear(x: Tensor, w: Tensor, bias: Tensor | None = None, *, to: Tensor) -> Any:
-    """With no reshape to rows, whose number would be a product of dynamic sizes."""
+    """With no reshape to rows, whose number would be a product of dynamic sizes.
+
+    Long rows, such as a vocabulary's logits, are padded to whole vectors, for the gradient's products to read.
+    """
+    width = w.shape[0] if w.dim() == 2 and (bias is None or bias.shape == w.shape[:1]) else 0
+    is_long = isinstance(width, int) and width >= _LEAST_PADDED
+    if spare := -width % (VECTOR_BYTES // to.itemsize) if is_long else 0:
+        w, bias = ops.pad(w, [0, 0], [spare, 0]), None if bias is None else ops.pad(bias, [0], [spare])
     w = ops.transpose(w, range(w.dim())[::-1])
-    return ops.matmul(x, w) if bias is None else RULES["addmm"](bias, x, w, to=to)
+    y = _saved(ops.matmul(x, w) if bias is None else RULES["addmm"](bias, x, w, to=to))
+    return ops.slice(y, -1, 0, width) if spare else y
 
 
 def _relu(x: Tensor, *, to: Tensor) -> Any:
@@ -71,6 +87,8 @@ def _batch_norm(
 LAYERS: dict[str, Rule] = {
     "linear": _linear,
     "matmul": direct("matmul"),
+    "addmm": lambda *args, **kwargs: _saved(RULES["addmm"](*args, **kwargs)),
+    "convolution": lambda *args, to: _saved(RULES["convolution"](*args, to=to)),
     "relu": _relu,
     "pow": _pow,
     "dropout": _dropout,

@@ -24,7 +24,7 @@ from dnnc.passes.expand import Scope
 PLACE = Parameter(ValueName("place"), Type(BOOL, (0,)))
 """An empty tensor, which tells a program with no others where to run."""
 
-_VIEWS = {"reshape", "transpose", "slice", "broadcast"}
+_VIEWS = {"reshape", "transpose", "slice", "broadcast", "pad"}
 _CONVOLUTIONS = {"conv", "deconv"}
 _STREAMING = {"batch_norm", "layer_norm", "rms_norm", "group_norm", "log_softmax"}
 

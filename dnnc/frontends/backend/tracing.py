@@ -16,8 +16,7 @@ from dnnc.frontends.backend.layers import LAYERS
 from dnnc.frontends.backend.region import Region
 from dnnc.frontends.tracing import Tracer
 
-_STORED = {"convolution", "linear", "addmm"}
-_PRODUCTS = {*_STORED, "matmul", "mm", "bmm", "baddbmm", "mv", "dot"}
+_PRODUCTS = {"convolution", "linear", "addmm", "matmul", "mm", "bmm", "baddbmm", "mv", "dot"}
 _MAY_WRAP = {*_PRODUCTS, "add", "sub", "rsub", "neg", "abs", "mul", "pow", "sum", "prod"}
 _MAY_WRAP_IN_64_BITS = {"mul", "pow", "prod"}
 
@@ -49,13 +48,10 @@ class RegionTracer(Tracer):
         tensors = pytree.tree_leaves(expected)
         for tensor in tensors:
             self._region.admit(tensor)
-        _refuse_wrapping(name := op.overloadpacket.__name__, args, tensors[0])
+        _refuse_wrapping(op.overloadpacket.__name__, args, tensors[0])
         for tensor, value in zip(tensors, pytree.tree_leaves(rule(*args, **kwargs, to=expected)), strict=True):
-            value = _as_dtype_of(tensor, value)
-            if name in _STORED and self._region.takes_gradients and tensor.is_floating_point():
-                value = ops.save(value)  # or the backward pass would be handed the product, in f32
             if not any(tensor is x for x in args):
-                self._region.bind(tensor, value, op.is_view)
+                self._region.bind(tensor, _as_dtype_of(tensor, value), op.is_view)
         return expected
 
     def _may_change(self, target: Any) -> bool:
