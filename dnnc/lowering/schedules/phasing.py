@@ -37,7 +37,7 @@ class _Sizes:
         self.phases, self.lanes, group = phases, phases.lanes, phases.region.group
         (self.band,) = self.lanes.spaces.values()
         self.count, self.length = self.lanes.most(self.lanes.kept), self.lanes.most(self.band)
-        self.reading = sum(access.buffer.dtype.itemsize for access in self.lanes.major if not access.is_write)
+        self.reading = self.lanes.bytes_read
         self.bytes = sum(access.bytes for access in self.lanes.accesses)
         self.states = sum(min(state_size([x]), 2) for x in (group.guest or group).reductions)
         self.is_column = lanes_are_kept(self.lanes)
