@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dnnc.ir.expr import Shape
 from dnnc.ir.graph import Blend, Dot, Gather, Map, Node, Reduce, Scan, Scatter, Scores, View, Window
@@ -39,7 +39,8 @@ def trace_ancestry(inputs: Sequence[Node], nodes: Sequence[Node], stored: Contai
             found[node] = Ancestry(inputs=1 << len(found))
         elif node not in found:
             private = [found[x] for x in node.operands if readers[x] == 1 and x not in stored]
-            found[node] = _of(node, [found[operand] for operand in node.operands], private)
+            parents = [replace(found[x], ops=0) if x in stored else found[x] for x in node.operands]
+            found[node] = _of(node, parents, private)
     return found
 
 

@@ -139,6 +139,8 @@ class _Fuser:
                 return "a product joins only one kernel, which reduces nothing and wants no element twice"
             fits = agree_on_a_matrix(node, uses)
             return None if fits else "its reader would have too many products, or ones of different rows and columns"
+        if is_widening(node) and node.operands[0].name and isinstance(node.operands[0], Map) and not is_stored:
+            return None  # the narrow value is the one to store
         if not isinstance(node, Map | Gather | Window):
             # Each reshape of a permuted index doubles its size.
             is_tangled = any(nesting(i) > _MOST_NESTING for use in uses for i in use.at)

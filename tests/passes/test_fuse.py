@@ -1,6 +1,9 @@
 import pytest
 from support import check, compiled
 
+from dnnc.passes.expand import expand
+from dnnc.runtime.executable import Executable
+
 LRN = "size = 3, alpha = 0.5, beta = 0.75, k = 1"
 
 
@@ -63,3 +66,9 @@ def test_shared_work_is_not_repeated_without_bound():
     function = compiled("%v0: f32[5, 5]", "\n".join(step.format(n, n + 1) for n in range(60)), "%v60")
     check(function)
     assert sum(kernel.source.count("\n") for kernel in function.kernels) < 60 * 100
+
+
+def test_a_costly_narrow_value_is_stored_narrow():
+    body = f"%a = tanh(%x){' |> sin()' * 40}  %b = reduce(%a, kind = sum, axes = [0])  %c = softmax(%a, axis = 1)"
+    groups = Executable(expand(compiled("%x: bf16[8, 64]", body, "%b, %c").function, {})).groups
+    assert {write.node.dtype.name for group in groups for write in group.writes} == {"bf16"}
