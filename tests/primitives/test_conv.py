@@ -126,3 +126,9 @@ def test_the_result_may_replace_the_input():
 def test_mistakes(w, options, message):
     with pytest.raises(dnnc.Error, match=message):
         ops.conv(randn(1, 4, 5, 5), randn(*w), **options)
+
+
+def test_a_post_operand_of_phases_that_share_a_product(choose):
+    choose(lambda legal: next((x for x in legal if getattr(x, "reads_early", False)), legal[0]))
+    body = "%y = deconv(%x, %w, stride = [3, 2], padding = [0, 1], dilation = [3, 3]) |> add(%r)"
+    check(compiled("%x: bf16[2, 3, 4, 7], %w: bf16[1, 3, 1, 7], %r: bf16[2, 1, 10, 29]", body))

@@ -119,7 +119,7 @@ class _Block:
 
     def read_post_operands(self) -> None:
         for read in self.region.group.reads:
-            if expr.indices(*read.at) == set(self.region.group.axes):
+            if expr.indices(*read.at) == set(self.region.group.axes) and not self.region.group.copies:
                 self.emitter.value(read, self.point)
 
     def multiply(self, packed: _Packed) -> dict[Element, Operand]:
