@@ -132,3 +132,8 @@ def test_a_post_operand_of_phases_that_share_a_product(choose):
     choose(lambda legal: next((x for x in legal if getattr(x, "reads_early", False)), legal[0]))
     body = "%y = deconv(%x, %w, stride = [3, 2], padding = [0, 1], dilation = [3, 3]) |> add(%r)"
     check(compiled("%x: bf16[2, 3, 4, 7], %w: bf16[1, 3, 1, 7], %r: bf16[2, 1, 10, 29]", body))
+
+
+def test_depthwise_weights_that_outnumber_the_input():
+    ours, theirs = (partial(f, stride=2, padding=1, groups=4) for f in (ops.conv, F.conv2d))
+    assert_near(ours, theirs, randn(1, 4, 2, 3), randn(4, 1, 3, 3))

@@ -67,7 +67,7 @@ class Sums:
     def __init__(self, region: Region) -> None:
         self.region, self.taps, (self.element,) = region, _taps(region), region.group.reductions
         group = region.group
-        offset = region.leader.buffer.offset(group.reads[region.accesses.index(region.leader)].at)
+        offset = region.leader.buffer.offset((group.reads + group.writes)[region.accesses.index(region.leader)].at)
         space = group.space_of(self.element)
         self.order = memory_order(offset, [a for a in (*group.kept, *space) if a not in self.taps], region.buckets)
         self.summed = tuple(axis for axis in self.order if axis in space)
