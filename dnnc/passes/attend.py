@@ -37,7 +37,7 @@ _MOST_DEPTH_BYTES = 2048
 
 def find_attention(graph: Graph) -> Graph:
     nodes, new = graph.nodes(), dict[Node, Node]()
-    readers = Counter([*(x for node in nodes for x in set(node.operands)), *(y.node for y in graph.outputs)])
+    readers = Counter([*(x for node in nodes for x in node.operands), *(y.node for y in graph.outputs)])
     for node in nodes:
         operands = tuple(new[operand] for operand in node.operands)
         new[node] = node if operands == node.operands else replace(node, operands=operands)

@@ -228,3 +228,11 @@ def test_bad_shapes(change, message):
     shapes = {"q": (2, 4, 5, 16), "k": (2, 2, 5, 16), "v": (2, 2, 5, 16)} | change
     with pytest.raises(dnnc.Error, match=message):
         ops.attention(**{name: randn(*shape) for name, shape in shapes.items()})
+
+
+def test_weights_that_are_their_own_factor():
+    def attend(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return (weights * weights) @ v
+
+    assert_matches(dnnc.jit(attend), attend, *operands(), atol=2e-5)
