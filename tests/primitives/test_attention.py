@@ -236,3 +236,15 @@ def test_weights_that_are_their_own_factor():
         return (weights * weights) @ v
 
     assert_matches(dnnc.jit(attend), attend, *operands(), atol=2e-5)
+
+
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_huge_mask_ahead_of_the_scale(is_added):
+    def attend(q, k, v, mask):
+        scores = (q @ k.mT).float()
+        scores = scores + mask if is_added else scores.masked_fill(mask < 0, -1e30)
+        return (scores / 4).softmax(-1).half() @ v
+
+    tensors, mask = operands(1, 1, 8, 200, dtype=torch.float16, batch=1), randn(200)
+    mask[:150] = -1e30
+    torch.testing.assert_close(dnnc.jit(attend)(*tensors, mask), attend(*tensors, mask), **HALF)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dnnc.ir import expr
-from dnnc.ir.dtypes import F32
+from dnnc.ir.dtypes import F16, F32
 from dnnc.ir.expr import Shape, Size, locate
-from dnnc.ir.graph import Const, Map, Reduce, View, guards_at, operand_index
+from dnnc.ir.graph import Const, Map, Node, Reduce, View, guards_at, operand_index
 from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
 from dnnc.lowering import monoids
@@ -30,6 +30,8 @@ from dnnc.lowering.target import Buffer, next_power_of_two
 from dnnc.lowering.widening import Widening
 
 __all__ = ["build", "configs"]
+
+_HUGE = 1e5
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
@@ -232,5 +234,19 @@ class _Sweep(_Block):
         is_rough = self.group.products[0].node.operands[0].dtype.bits == 16 and node.dtype is F32
         match None if node in self.emitter.buffers or not is_rough else node:
             case Map(op="mul" | "div" as op, operands=(raw, Const(value=value))) if 1e-9 < value < 1e9:
-                return Element(raw, operand_index(node, raw, index)), value if op == "mul" else 1 / value
+                if not self._may_be_huge(raw):
+                    return Element(raw, operand_index(node, raw, index)), value if op == "mul" else 1 / value
         return scores, 1
+
+    def _may_be_huge(self, node: Node) -> bool:
+        """As under a finite mask. The exponential scales it and its maximum apart, and their roundings would differ."""
+        if not node.dtype.is_float or node.dtype is F16:
+            return False
+        match node:
+            case _ if node in self.emitter.buffers:
+                return True
+            case Const(value=value) | View(fill=value) if _HUGE < abs(value) < math.inf:
+                return True
+            case View() | Map(op="cast" | "add" | "sub" | "fma" | "select") | Map(operands=(_, Const())):
+                return any(map(self._may_be_huge, node.operands))
+        return False
