@@ -248,3 +248,14 @@ def test_a_huge_mask_ahead_of_the_scale(is_added):
     tensors, mask = operands(1, 1, 8, 200, dtype=torch.float16, batch=1), randn(200)
     mask[:150] = -1e30
     torch.testing.assert_close(dnnc.jit(attend)(*tensors, mask), attend(*tensors, mask), **HALF)
+
+
+@pytest.mark.parametrize(("inner", "outer"), list(itertools.permutations([torch.float32, torch.float64])))
+def test_a_softmax_of_another_width_than_the_values(inner, outer):
+    def attend(q, k, v):
+        return (q @ k.mT / 4).softmax(-1, dtype=inner).to(outer) @ v
+
+    ours, tensors = dnnc.jit(attend), operands(1, 1, 9, 600, dtype=outer, batch=1)
+    torch.testing.assert_close(ours(*tensors), attend(*tensors), rtol=1e-5, atol=1e-5)
+    assert schedules(ours) == ["blend"] * 2
+    assert all(kernel.compile().asm["cubin"] for kernel in ours.kernels)

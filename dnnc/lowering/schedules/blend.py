@@ -22,7 +22,7 @@ from dnnc.lowering.kernel import Kernel, Literal, Operand, Value
 from dnnc.lowering.monoids import Partial, State
 from dnnc.lowering.products import awaited, prepared
 from dnnc.lowering.region import Region
-from dnnc.lowering.scalars import scalar_op
+from dnnc.lowering.scalars import convert, scalar_op
 from dnnc.lowering.schedules.blend_cost import Sweeping, configs, depth_tiles, matrices_at_once
 from dnnc.lowering.schedules.config import Config
 from dnnc.lowering.schedules.support import Stretch, Support, vanishing_guards
@@ -68,7 +68,7 @@ def _merge(region: Region, config: Config, partials: Sequence[Buffer]) -> Kernel
             softmax[0],
             monoids.combine(builder, block.softmax, [Partial(softmax, builder.valid(piece), axis)]),
         )
-        totals = [builder.apply("mul", total, block.exp(top, softmax[0])) for total in totals]
+        totals = [builder.apply("mul", x, convert(builder, block.exp(top, softmax[0]), x.dtype)) for x in totals]
     totals = [builder.collapse("add", builder.select(builder.valid(piece), x, 0), axis, "total") for x in totals]
     return block.finish(totals, softmax, "blend_finish")
 
@@ -165,7 +165,7 @@ class _Sweep(_Block):
             shrink = self.exp(top, following)
             added = builder.collapse("add", weights, self.sweep_axis, "sum")
             softmax = following, builder.apply("fma", total, shrink, added, name="sum")
-            totals = [self._shrunk(x, shrink) for x in totals]
+            totals = [self._shrunk(x, convert(builder, shrink, x.dtype)) for x in totals]
         axes = self.row_axis, self.sweep_axis, self.column_axis
         for at, blend in enumerate(group.products):
             left, right = group.factors(blend)
