@@ -62,9 +62,15 @@ def fast_exp(x):
 
 
 @triton.jit
-def scaled_exp(x, scale, offset):
-    """`fast_exp(x * scale - offset)`, likewise in two instructions if the last two are shared."""
-    return _flushing("ex2.approx.ftz.f32 $0, $1;", tl.fma(x, scale * 1.4426950408889634, offset * -1.4426950408889634))
+def scaled_exp(x, scale, peak, top):
+    """`fast_exp(x * scale - top)` in one instruction less. `peak` is the greatest x, and `top` at least that scaled.
+
+    The greatest is rounded just as what is subtracted from it, so no size of score overflows or vanishes.
+    """
+    gain = scale * 1.4426950408889634
+    own = tl.maximum(peak * gain, -3.4028234663852886e38)
+    offset = tl.where(peak * scale < top, tl.maximum(own, top * 1.4426950408889634), own)
+    return _flushing("ex2.approx.ftz.f32 $0, $1;", x * gain - offset)
 
 
 @triton.jit

@@ -259,3 +259,20 @@ def test_a_softmax_of_another_width_than_the_values(inner, outer):
     torch.testing.assert_close(ours(*tensors), attend(*tensors), rtol=1e-5, atol=1e-5)
     assert schedules(ours) == ["blend"] * 2
     assert all(kernel.compile().asm["cubin"] for kernel in ours.kernels)
+
+
+@pytest.mark.parametrize("size", [1e2, 1e5, 1e15])
+def test_scores_of_any_size(size):
+    q, k, v = operands(1, 1, 8, 256, dtype=torch.bfloat16, batch=1)
+    q, k = q * size, k * size
+    expected = reference(q.double(), k.double(), v.double(), scale=0.3)
+    torch.testing.assert_close(ops.attention(q, k, v, scale=0.3).double(), expected, rtol=1e-2, atol=1e-2)
+
+
+def test_a_first_tile_that_is_masked_ahead_of_the_scale():
+    def attend(q, k, v, mask):
+        return (((q @ k.mT).float() + mask) * 0.3).softmax(-1).half() @ v
+
+    tensors, mask = operands(1, 1, 8, 256, dtype=torch.float16, batch=1), randn(256, dtype=torch.float16)
+    mask[:150] = -INF
+    torch.testing.assert_close(dnnc.jit(attend)(*tensors, mask), attend(*tensors, mask), **HALF)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dnnc.ir import expr
-from dnnc.ir.dtypes import F16, F32
+from dnnc.ir.dtypes import F32
 from dnnc.ir.expr import Shape, Size, locate
-from dnnc.ir.graph import Const, Map, Node, Reduce, View, guards_at, operand_index
+from dnnc.ir.graph import Const, Map, Reduce, View, guards_at, operand_index
 from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
 from dnnc.lowering import monoids
@@ -30,8 +30,6 @@ from dnnc.lowering.target import Buffer, next_power_of_two
 from dnnc.lowering.widening import Widening
 
 __all__ = ["build", "configs"]
-
-_HUGE = 1e5
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
@@ -214,12 +212,13 @@ class _Sweep(_Block):
         scores, gain = self._unscaled(self.group.reduced_element(reduction), point)
         x = builder.spread(builder.select(builder.valid(position), self.emitter.value(scores, point), -math.inf), tile)
         peak = builder.collapse("max", x, self.sweep_axis, "top")
-        peak = peak if gain == 1 else builder.apply("mul", peak, Literal.of(gain, F32), name="top")
-        top = builder.apply("max", top, peak, name="top")
         if gain == 1:
+            top = builder.apply("max", top, peak, name="top")
             weights = self.exp(x, top)
         else:
-            weights = builder.apply("scaled_exp", x, Literal.of(gain, F32), top, name="exp")
+            scale = Literal.of(gain, F32)
+            top = builder.apply("max", top, builder.apply("mul", peak, scale, name="top"), name="top")
+            weights = builder.apply("scaled_exp", x, scale, peak, top, name="exp")
         parts = parts_of(self.group.factors(self.group.products[0])[0], self.emitter.buffers)
         self.emitter.reduced[next(x for x in parts if isinstance(x.node, Map) and x.node.op == "fast_exp")] = (weights,)
         return top, weights
@@ -234,19 +233,6 @@ class _Sweep(_Block):
         is_rough = self.group.products[0].node.operands[0].dtype.bits == 16 and node.dtype is F32
         match None if node in self.emitter.buffers or not is_rough else node:
             case Map(op="mul" | "div" as op, operands=(raw, Const(value=value))) if 1e-9 < value < 1e9:
-                if not self._may_be_huge(raw):
-                    return Element(raw, operand_index(node, raw, index)), value if op == "mul" else 1 / value
+                if (gain := value if op == "mul" else 1 / value) < math.log(2):  # or it could overflow in base 2
+                    return Element(raw, operand_index(node, raw, index)), gain
         return scores, 1
-
-    def _may_be_huge(self, node: Node) -> bool:
-        """As under a finite mask. The exponential scales it and its maximum apart, and their roundings would differ."""
-        if not node.dtype.is_float or node.dtype is F16:
-            return False
-        match node:
-            case _ if node in self.emitter.buffers:
-                return True
-            case Const(value=value) | View(fill=value) if _HUGE < abs(value) < math.inf:
-                return True
-            case View() | Map(op="cast" | "add" | "sub" | "fma" | "select") | Map(operands=(_, Const())):
-                return any(map(self._may_be_huge, node.operands))
-        return False
