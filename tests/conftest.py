@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import dnnc
 from dnnc.lowering.schedules import ranked_configs
 from dnnc.tuning import session
 
@@ -41,3 +42,11 @@ def choose(monkeypatch):
         monkeypatch.setattr(session, "chooser", Forced())
 
     return install
+
+
+@pytest.fixture
+def kernels_and_no_earlier_graphs():
+    torch.compiler.reset()
+    full_f32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+    with dnnc.interpret(), full_f32, torch.compiler.config.patch(force_disable_caches=True):
+        yield

@@ -6,8 +6,11 @@ import torch
 
 import dnnc
 from dnnc.api.reference import errors_against_float64
-from dnnc.cli.options import Problem
+from dnnc.cli.options import Problem, empty
+from dnnc.lowering.target import Target
 from dnnc.runtime.devices import default_device
+from dnnc.runtime.executable import Executable
+from dnnc.tuning import session
 
 DEVICE = default_device()
 ROOT = Path(__file__).parents[1]
@@ -32,6 +35,14 @@ def tensor(values, dtype=torch.float32):
 
 def inputs_for(function, seed=0, **dims):
     return Problem(Path(), function, dims).random_inputs(DEVICE, seed)
+
+
+def kernels_for(function, capability, shared_bytes=Target.shared_bytes, **dims):
+    """Those that such a GPU would get. Nothing is allocated or run."""
+    tensors = [empty(x, torch.device("meta")) for x in Problem(Path(), function, dims).stored_inputs()]
+    graph, sizes = function.specialize(tensors, dims)
+    target = Target(capability=capability, shared_bytes=shared_bytes)
+    return [launch.kernel for launch in Executable(graph).plan(tensors, (), sizes, target, session.chooser).launches]
 
 
 def check(function, *tensors, **dims):

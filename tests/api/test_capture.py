@@ -19,16 +19,11 @@ import dnnc
 from dnnc import ops
 
 INPUTS, HIDDEN = 5, 8
-pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled"),
+    pytest.mark.usefixtures("kernels_and_no_earlier_graphs"),
+]
 LayerNormLSTM = runpy.run_path(ROOT / "examples/layer_norm_lstm.py")["LayerNormLSTM"]
-
-
-@pytest.fixture(autouse=True)
-def _kernels_and_no_earlier_graphs():
-    torch.compiler.reset()
-    full_f32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    with dnnc.interpret(), full_f32, torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 class Graphs:

@@ -14,20 +14,14 @@ from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-import dnnc
 from dnnc.frontends.backend import backend
 from dnnc.runtime.devices import INTERPRETING
 
-pytestmark = pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled"),
+    pytest.mark.usefixtures("kernels_and_no_earlier_graphs"),
+]
 traces_fused_layers = pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot trace their ops")
-
-
-@pytest.fixture(autouse=True)
-def _kernels_and_no_earlier_graphs():
-    torch.compiler.reset()
-    full_f32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-    with dnnc.interpret(), full_f32, torch.compiler.config.patch(force_disable_caches=True):
-        yield
 
 
 class Compiled:

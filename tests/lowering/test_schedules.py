@@ -2,19 +2,15 @@
 
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-from support import DEVICE, INF, assert_same, check, compiled, inputs_for, randn
+from support import DEVICE, INF, assert_same, check, compiled, inputs_for, kernels_for, randn
 from triton.tools.disasm import get_sass
 
 import dnnc
 from dnnc import ops
-from dnnc.cli.options import Problem, empty
 from dnnc.lowering.target import Target
-from dnnc.runtime.executable import Executable
-from dnnc.tuning import session
 
 LRN = "size = 5, alpha = 0.1, beta = 0.75, k = 2"
 SOFTMAX = "%y = softmax(%x, axis = 1)"
@@ -76,13 +72,6 @@ def test_gives_the_right_result(name, tensor, body, draw, choose):
     function = compiled(f"%x: {tensor}", body)
     check(function, B=3)
     assert form(function.kernels[0].config) == name
-
-
-def kernels_for(function, capability, **dims):
-    tensors = [empty(x, torch.device("meta")) for x in Problem(Path(), function, dims).stored_inputs()]
-    graph, sizes = function.specialize(tensors, dims)
-    plan = Executable(graph).plan(tensors, (), sizes, Target(capability=capability), session.chooser)
-    return [launch.kernel for launch in plan.launches]
 
 
 @pytest.mark.parametrize(("name", "tensor", "body"), CASES)

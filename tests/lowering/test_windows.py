@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from lowering.test_schedules import kernels_for
-from support import INF, NAN, assert_matches, assert_same, check, compiled, randn, tensor
+from support import INF, NAN, assert_matches, assert_same, check, compiled, kernels_for, randn, tensor
 
 import dnnc
 from dnnc import ops

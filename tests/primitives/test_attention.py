@@ -4,11 +4,10 @@ import re
 
 import pytest
 import torch
-from support import INF, assert_matches, check, compiled, randn
+from support import INF, assert_matches, check, compiled, kernels_for, randn
 
 import dnnc
 from dnnc import ops
-from dnnc.lowering.target import Target
 from dnnc.runtime.executable import Executable
 
 HALF = {"rtol": 4e-3, "atol": 4e-3}
@@ -126,11 +125,6 @@ def test_the_written_out_form_gets_the_same_kernel():
     ]
 
 
-def planned(function, tensors, target=Target()):
-    graph, sizes = function.specialize(tensors, {})
-    return Executable(graph).plan(tensors, (), sizes, target, dnnc.tuning.session.chooser).launches
-
-
 def test_a_causal_mask_in_pytorch_skips_tiles():
     def attend(q, k, v):
         position = torch.arange(q.shape[2], device=q.device)
@@ -166,14 +160,10 @@ def test_loads_start_once_their_buffers_are_free(choose, mask, order):
     choose(capped(2))
     parameters = ", ".join(f"%{x}: bf16[8, 8, 2048, 128]" for x in "qkv") + ", %m: f32[8, 1, 1, 2048]"
     function = compiled(parameters, f"%y = attention(%q, %k, %v{mask})")
-    (launch,) = planned(function, on_meta(function))
-    step = launch.kernel.compile().asm["ttgir"].split("scf.for")[1].split("scf.yield")[0]
+    (kernel,) = kernels_for(function, 90)
+    step = kernel.compile().asm["ttgir"].split("scf.for")[1].split("scf.yield")[0]
     ops_in_order = re.findall(r"(?:warp_group_|local_|async_)(dot_wait|dot|load|copy)", step)
     assert [op for op, _ in itertools.groupby(ops_in_order)] == order
-
-
-def on_meta(function):
-    return [torch.empty(p.type.dims, dtype=p.type.dtype.storage, device="meta") for p in function.parameters]
 
 
 def test_values_of_a_named_width_have_a_gradient():
@@ -210,10 +200,10 @@ def test_probabilities_that_are_returned_keep_their_rounding():
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(("dtype", "depth"), [("bf16", 128), ("f32", 96), ("f16", 512)])
 def test_the_first_choice_fits_the_gpu(dtype, depth, capability):
-    target = Target(capability=capability, shared_bytes={80: 99 << 10, 90: 227 << 10}[capability])
+    shared_bytes = {80: 99 << 10, 90: 227 << 10}[capability]
     function = compiled(", ".join(f"%{x}: {dtype}[1, 8, 1024, {depth}]" for x in "qkv"), "%y = attention(%q, %k, %v)")
-    for launch in planned(function, on_meta(function), target):
-        assert launch.kernel.compile().shared_bytes <= target.shared_bytes
+    for kernel in kernels_for(function, capability, shared_bytes):
+        assert kernel.compile().shared_bytes <= shared_bytes
 
 
 @pytest.mark.parametrize(

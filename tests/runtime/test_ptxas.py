@@ -3,16 +3,12 @@
 import re
 
 import pytest
-import torch
 import triton
-from support import compiled
+from support import compiled, kernels_for
 from triton.tools.disasm import get_sass
 
 from dnnc.lowering.schedules.blend_cost import Sweeping
-from dnnc.lowering.target import Target
 from dnnc.runtime import ptxas
-from dnnc.runtime.executable import Executable
-from dnnc.tuning import session
 
 
 def never_set(sass):
@@ -32,7 +28,5 @@ def test_descriptors_of_different_swizzles(choose, monkeypatch, is_avoided):
         monkeypatch.setattr(ptxas, "avoid_miscompiles", lambda ptx: ptx)
     choose(lambda _: Sweeping("blend", 4, (64, 128, 16), stages=1))
     function = compiled(", ".join(f"%{x}: f16[1, 2, 1024, 64]" for x in "qkv"), "%y = attention(%q, %k, %v)")
-    tensors = [torch.empty(1, 2, 1024, 64, dtype=torch.half, device="meta")] * 3
-    graph, sizes = function.specialize(tensors, {})
-    (launch,) = Executable(graph).plan(tensors, (), sizes, Target(), session.chooser).launches
-    assert bool(never_set(get_sass(launch.kernel.compile().asm["cubin"]))) != is_avoided
+    (kernel,) = kernels_for(function, 90)
+    assert bool(never_set(get_sass(kernel.compile().asm["cubin"]))) != is_avoided
