@@ -301,9 +301,10 @@ class Builder:
 
     def _digit(self, digit: Digit) -> Operand:
         # Where a tile lies within one run of the digit, that is a scalar, and what it indexes is loaded once.
-        whole = expr.substitute(digit.base, self._definitions) // digit.divisor
-        if self.axes(digit.base) and not self.axes(whole):
-            return self.index(whole if digit.modulus is None else whole % digit.modulus, "digit")
+        if self.axes(digit.base):
+            whole = expr.substitute(digit.base, self._definitions) // digit.divisor
+            if not self.axes(whole):
+                return self.index(whole if digit.modulus is None else whole % digit.modulus, "digit")
         value, prefix = self.index(digit.base), "" if expr.is_nonnegative(digit.base) else "signed_"
         if digit.divisor != 1:
             value = self.apply(f"{prefix}quotient", value, self.index(digit.divisor, "size"), name="digit")
