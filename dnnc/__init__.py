@@ -3,11 +3,12 @@
 import importlib
 from types import ModuleType
 
-from dnnc import benchdnn, nn, ops
+from dnnc import nn, ops
 from dnnc.api.compiled import Compiled, compile
 from dnnc.api.loading import parse
 from dnnc.api.recording import Typed
 from dnnc.errors import Error
+from dnnc.frontends import gradient as _gradient  # noqa: F401  # registers the op
 from dnnc.frontends.files import load
 from dnnc.frontends.jit import jit
 from dnnc.ir.program import Function, Module
@@ -33,7 +34,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`dnnc.onnx` is imported at its first use, since it needs an optional package."""
-    if name != "onnx":
+    """Two front ends are imported at their first use: few programs need them, and ONNX's package is optional."""
+    if name not in ("benchdnn", "onnx"):
         raise AttributeError(f"module 'dnnc' has no attribute {name!r}")
-    return importlib.import_module("dnnc.onnx")
+    return importlib.import_module(f"dnnc.{name}")

@@ -1,6 +1,5 @@
 """oneDNN's problems, from benchdnn's command lines and batch files and from `ONEDNN_VERBOSE` logs."""
 
-from dnnc.frontends.benchdnn import gradient
 from dnnc.frontends.benchdnn.batch import read_batch, read_line, read_text
 from dnnc.frontends.benchdnn.drivers import translate
 from dnnc.frontends.benchdnn.log import is_log, read_log
@@ -12,7 +11,6 @@ __all__ = [
     "Problem",
     "Reading",
     "Replay",
-    "gradient",
     "is_log",
     "read_batch",
     "read_line",
