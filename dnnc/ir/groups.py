@@ -57,12 +57,12 @@ class Group:
     parts: tuple[Group, ...] = ()
     """If it was joined from two for the sake of a read that they share: those, in an order in which they can run."""
     guest: Group | None = None
-    """The first of them, over the same axes, if it keeps other ones. Its reductions are not among `reductions`."""
+    """One of them, over the same axes, if it keeps other ones. Its reductions are not among `reductions`."""
 
     @property
     def host(self) -> Group:
         """What it is without its guest."""
-        return self.parts[-1] if self.guest else self
+        return next(part for part in self.parts if part is not self.guest) if self.guest else self
 
     @property
     def scans(self) -> list[Scan]:

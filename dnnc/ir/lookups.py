@@ -6,11 +6,11 @@ import math
 
 from dnnc.errors import Error
 from dnnc.ir.dtypes import F64, S64
-from dnnc.ir.expr import Shape, product
-from dnnc.ir.graph import Const, Gather, Node, Scatter
+from dnnc.ir.expr import Shape, is_nonnegative, product
+from dnnc.ir.graph import Const, Gather, Iota, Node, Scatter
 from dnnc.ir.maps import apply, broadcast_shapes, cast, size_as_node, to_float, where
 from dnnc.ir.reductions import reduce, sum_to
-from dnnc.ir.views import positions, replaced, reshape
+from dnnc.ir.views import own_index, positions, replaced, reshape
 
 _MOST_COMPARED = 8
 
@@ -26,14 +26,25 @@ def gather(x: Node, index: Node, axis: int) -> Node:
 
 def scatter_add(values: Node, index: Node, axis: int, shape: Shape) -> Node:
     """The transpose of a gather from a tensor of `shape`. The same inputs always give the same bits."""
-    count = values.shape[axis]
-    if not isinstance(count, int) or count > _MOST_COMPARED:
-        return _in_fixed_point(to_float(values), index, axis, shape)
+    count, rows = values.shape[axis], shape[axis]
+    if not any(isinstance(n, int) and n <= _MOST_COMPARED for n in (count, rows)):
+        picks_rows = product(index.shape) == count and product(shape) != rows
+        add = _into_used_rows if picks_rows and not is_nonnegative(count - rows) else _in_fixed_point
+        return add(to_float(values), index, axis, shape)
     values, index = (reshape(x, replaced(x.shape, axis, 1, count)) for x in (values, index))
     places = positions(replaced((1,) * len(shape), axis, shape[axis], 1), axis, S64)
     hits = where(apply("eq", places, index), values, 0)
     summed = hits if count == 1 else reduce("add", hits, [axis + 1])
     return sum_to(reshape(summed, replaced(summed.shape, axis + 1)), shape)
+
+
+def _into_used_rows(values: Node, index: Node, axis: int, shape: Shape) -> Node:
+    """A step uses few of an embedding's rows. Each is summed at the place of its last use."""
+    counted = Iota(S64, index.shape, (), own_index(index.shape)[axis] + 1)
+    last = Scatter(S64, replaced(index.shape, axis, shape[axis]), (counted, index), axis, "max")
+    places = gather(last, index, axis) - 1
+    sums = _in_fixed_point(values, places, axis, replaced(shape, axis, values.shape[axis]))
+    return gather(sums, last - 1, axis)
 
 
 def _in_fixed_point(values: Node, index: Node, axis: int, shape: Shape) -> Node:

@@ -66,15 +66,19 @@ def _natural_order(write: Element, group: Group, buffers: Mapping[Node, Buffer],
     order, dims = list(range(write.node.rank)), {dim: expr.indices(i) for dim, i in enumerate(write.at) if i}
     sources = [(buffers[read.node], buffers[read.node].offset(read.at)) for read in group.reads if dims]
     axes = [axis for own in dims.values() for axis in sorted(own, key=str) if axis not in group.copies]
-    if whole := [(buffer, offset) for buffer, offset in sources if expr.indices(offset).issuperset(axes)]:
+    whole = [(buffer, offset) for buffer, offset in sources if expr.indices(offset).issuperset(axes)]
+    columns = [dim for dim in dims if group.matrix and dims[dim].intersection(group.matrix[2])]
+    if group.sweep and not columns:
+        return tuple(order)  # the gradient sweeps along the rows' statistics
+    if whole:
         _, offset = max(whole, key=lambda source: buckets.most(source[0].span))
         lying = (dim for axis in reversed(memory_order(offset, axes, buckets)) for dim in dims if axis in dims[dim])
         for place, dim in zip(reversed(dims), dict.fromkeys([*lying, *dims]), strict=True):
             order[place] = dim
-    elif group.matrix and write.node.rank > 2 and expr.indices(write.at[1]).intersection(group.matrix[2]):
+    elif columns and write.node.rank > 2:
         rows = (offset for _, offset in sources if expr.indices(offset).issuperset(group.matrix[1]))
         if any(stride_along(offset, depth, buckets) == 1 for offset in rows for depth in group.depths.values()):
-            order = [0, *order[2:], 1]
+            order.sort(key=columns.__contains__)
     return tuple(order)
 
 

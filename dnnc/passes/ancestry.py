@@ -17,7 +17,7 @@ CHEAP_OPS = 32
 class Ancestry:
     ops: int = 0
     inputs: int = 0
-    """A bit for each input. A scan counts as one, so that no group keeps several scans' results alive."""
+    """A bit for each input. So that no group keeps much alive, a scan counts as one, like all that starts afresh."""
     reductions: frozenset[tuple[Shape, tuple[int, ...]]] = frozenset()
     """The shapes and axes of the nearest reductions."""
     has_window: bool = False
@@ -25,22 +25,26 @@ class Ancestry:
     has_product: bool = False
     follows_product: bool = False
     """Whether it alone reads a product, through maps and views, so that it can be that product's epilogue."""
-    blends: frozenset[bool] = frozenset()
-    """For each blend that it follows, whether that takes its scores transposed."""
-    is_made_of_scores: bool = False
-    """By maps and views."""
+    is_laborious: bool = False
+    """Whether it alone reads a draw or a scatter's sums, whose arithmetic would hold up the tensor cores."""
+    blends: frozenset[tuple[Node, bool]] = frozenset()
+    """The scores of the blends that it follows, and whether they take them transposed."""
+    scores: frozenset[Node] = frozenset()
+    """Those that it is made of, by maps and views."""
 
 
 def trace_ancestry(inputs: Sequence[Node], nodes: Sequence[Node], stored: Container[Node]) -> Mapping[Node, Ancestry]:
     found = {node: Ancestry(inputs=1 << bit) for bit, node in enumerate(inputs)}
     readers = Counter(operand for node in nodes for operand in set(node.operands))
     for node in nodes:
-        if isinstance(node, Scan | Scatter):
-            found[node] = Ancestry(inputs=1 << len(found))
+        if isinstance(node, Scan | Scatter) or (isinstance(node, Map) and node.op == "uniform"):
+            found[node] = Ancestry(isinstance(node, Map), 1 << len(found), is_laborious=isinstance(node, Map))
         elif node not in found:
             private = [found[x] for x in node.operands if readers[x] == 1 and x not in stored]
             parents = [replace(found[x], ops=0) if x in stored else found[x] for x in node.operands]
-            found[node] = _of(node, parents, private)
+            own = _of(node, parents, private)
+            ends_an_epilogue = own.follows_product and readers[node] > 1
+            found[node] = replace(own, inputs=1 << len(found)) if ends_an_epilogue else own
     return found
 
 
@@ -53,11 +57,14 @@ def _of(node: Node, parents: Sequence[Ancestry], private: Sequence[Ancestry]) ->
             inputs=inputs,
             has_product=True,
             follows_product=True,
-            blends=frozenset([_is_transposed(node.operands[0])] * isinstance(node, Blend)),
-            is_made_of_scores=isinstance(node, Scores),
+            blends=frozenset(
+                (x, _is_transposed(node.operands[0])) for x in parents[0].scores if isinstance(node, Blend)
+            ),
+            scores=frozenset([node] * isinstance(node, Scores)),
         )
     if isinstance(node, Reduce) and not isinstance(node, Window):
         return Ancestry(0, inputs, frozenset([(node.operands[0].shape, node.axes)]))
+    is_laborious = any(x.is_laborious for x in private) or any(isinstance(x, Scatter) for x in node.operands)
     return Ancestry(
         min(sum(parent.ops for parent in parents) + isinstance(node, Map), CHEAP_OPS + 1),
         inputs,
@@ -65,9 +72,10 @@ def _of(node: Node, parents: Sequence[Ancestry], private: Sequence[Ancestry]) ->
         isinstance(node, Window) or any(parent.has_window for parent in parents),
         isinstance(node, Gather) or any(parent.has_lookup for parent in parents),
         any(parent.has_product for parent in parents),
-        any(parent.follows_product for parent in private),
+        any(parent.follows_product for parent in private) and not is_laborious,
+        is_laborious,
         frozenset().union(*(parent.blends for parent in private)),
-        isinstance(node, Map | View) and any(parent.is_made_of_scores for parent in parents),
+        frozenset().union(*(parent.scores for parent in parents if isinstance(node, Map | View))),
     )
 
 

@@ -61,6 +61,7 @@ class Derivative:
         statistics |= hoisted & dependents(self._nodes, (node for node in self._nodes if isinstance(node, Dot)))
         _, gradients = self._pull_back(self.differentiable)
         holders = {node: node for node in statistics} | holders
+        holders |= {x: holders[x.operands[0]] for x in statistics if isinstance(x, Saved) and x.operands[0] in holders}
         needed = topological(gradients, holders.keys() | sources.keys())
         held = {node: holders[node] for node in needed if node in holders and node not in sources}
         extra = {

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from dnnc.ir.expr import Index, Shape, Size, has_digits, indices, locate, nesting, of, only_atom
 from dnnc.ir.graph import (
@@ -77,9 +78,10 @@ class _Fuser:
         self.wanted: dict[Group, set[Node]] = defaultdict(set)
         self.read_whole: set[Node] = set()
         self.groups: dict[Group, int] = {}
-        """Each with a number that is larger the earlier it runs."""
+        """From the last to run to the first, with rising numbers."""
         self.turn = 0
         self.sinks: dict[Group, None] = {}
+        self.sweeps: dict[tuple[Node, bool], Group] = {}
         self.picks: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
             if isinstance(node, Pick):
@@ -89,10 +91,10 @@ class _Fuser:
         for node in reversed(self.nodes):
             if not isinstance(node, Pick):
                 self._place(node, self.picks.get(node, [node]))
-        return sorted(self.groups, key=self.groups.__getitem__, reverse=True)
+        return list(reversed(self.groups))
 
     def _place(self, node: Node, results: list[Node]) -> None:
-        if self.ancestry[node].is_made_of_scores:
+        if self.ancestry[node].scores:
             self._compute_in_blends(node)
         if not self._uses(results) and self.stored.isdisjoint(results):
             return
@@ -133,10 +135,10 @@ class _Fuser:
         is_stored = not self.stored.isdisjoint(results)
         if is_stored and not (len(uses) == 1 and visits_once(node, uses[0], bool(ancestry.reductions))):
             return "it is a result or a product's costly factor, and its readers do not visit each element once"
-        is_epilogue = in_one_group and not uses[0].group.scatters and all(can_multiply(node, use) for use in uses)
+        is_epilogue = in_one_group and self._may_multiply(uses[0].group) and all(can_multiply(node, x) for x in uses)
         if isinstance(node, Dot):
             if not is_epilogue:
-                return "a product joins only one kernel, which reduces nothing and wants no element twice"
+                return "a product joins only one kernel, which reduces and draws nothing, and wants no element twice"
             fits = agree_on_a_matrix(node, uses)
             return None if fits else "its reader would have too many products, or ones of different rows and columns"
         if is_widening(node) and node.operands[0].name and isinstance(node.operands[0], Map) and not is_stored:
@@ -154,6 +156,9 @@ class _Fuser:
         is_cheap = ancestry.ops <= CHEAP_OPS and not (ancestry.has_window or ancestry.follows_product)
         fits = is_cheap or (in_one_group and len(uses) <= MOST_REPEATS)
         return None if fits else f"it is too costly to compute in {len(uses)} places"
+
+    def _may_multiply(self, group: Group) -> bool:
+        return not group.scatters and not any(self.ancestry[write.node].is_laborious for write in group.writes)
 
     def _compute_in_blends(self, node: Node) -> None:
         for use in list(self.uses[node]):
@@ -227,6 +232,7 @@ class _Fuser:
             del self.groups[group], self.sinks[group]
 
     def _run_first(self, group: Group) -> None:
+        self.groups.pop(group, None)
         self.groups[group] = self.turn = self.turn + 1
 
     def _want(self, node: Node, group: Group, at: Shape) -> None:
@@ -246,16 +252,17 @@ class _Fuser:
     def _home(self, node: Node, is_sink: bool) -> Use:
         """A new group; or, for a result that nothing reads, that of another such result of the same inputs."""
         shape, own = node.operands[0].shape if isinstance(node, Scatter) else node.shape, self.ancestry[node]
+        if own.blends and not (own.reductions or isinstance(node, Dot)) and (shared := self._share_sweep(node)):
+            return shared
         for group in self.sinks if is_sink else ():
             theirs = self.ancestry[group.writes[0].node]
             if without_ones(shape) != tuple(axis.extent for axis in group.axes) or own.reductions != theirs.reductions:
                 continue
             use = Use(group, spread(group.axes, shape))
-            are_blends = own.blends and own.blends == theirs.blends and not (own.reductions or isinstance(node, Dot))
             if (
                 (not isinstance(node, Reduce) or isinstance(node, Window) or are_once_a_row(node, [use]))
-                and (are_blends or not (own.follows_product or theirs.follows_product or group.matrix))
-                and own.inputs & theirs.inputs
+                and not (own.follows_product or theirs.follows_product or group.matrix)
+                and (own.inputs & theirs.inputs or not (group.axes or own.reductions))
                 and len(group.writes) < _MOST_WRITES
             ):
                 return use
@@ -263,7 +270,29 @@ class _Fuser:
         self._run_first(group := Group(axes, axes))
         if is_sink:
             self.sinks[group] = None
+        self.sweeps |= dict.fromkeys(own.blends, group)
         return Use(group, spread(axes, shape))
+
+    def _share_sweep(self, node: Node) -> Use | None:
+        """The group of another blend of the same scores, as the keys' gradient is to the values'."""
+        group = next((self.sweeps[x] for x in self.ancestry[node].blends if x in self.sweeps), None)
+        if not group or group.spaces or group.writes[0].node.shape != node.shape:
+            return None
+        earlier = self._with_sources(group)
+        if any(use.group in earlier for use in self.uses[node]) or len(group.writes) >= _MOST_WRITES:
+            return None
+        for source in earlier:
+            self._run_first(source)
+        return Use(group, group.writes[0].at)
+
+    def _with_sources(self, group: Group) -> list[Group]:
+        """It, and those so far that must run before it, from the last to the first."""
+        found, needed = [group], {read.node for read in group.reads}
+        for other in reversed(list(takewhile(lambda x: x is not group, reversed(self.groups)))):
+            if any(write.node in needed for write in other.writes):
+                found.append(other)
+                needed.update(read.node for read in other.reads)
+        return found
 
     def _start_recurrence(self, node: Scan, results: list[Node]) -> None:
         self._run_first(group := Group((), (), writes=[Element(result, ()) for result in results]))

@@ -55,8 +55,11 @@ def _joined(groups: Sequence[Group], join: Join) -> list[Group]:
 def _walked(group: Group) -> list[Element]:
     """The reads and writes that span its nest, if that has only maps and reductions."""
     is_plain = not (group.matrix or group.windows or group.lookups or group.scans or group.scatters or group.guest)
-    axes = {*group.kept, *_widest(group)}
-    return [element for element in group.reads + group.writes if is_plain and axes and indices(*element.at) == axes]
+    return [element for element in group.reads + group.writes if is_plain and _walks(group, element)]
+
+
+def _walks(group: Group, element: Element) -> bool:
+    return bool(axes := {*group.kept, *_widest(group)}) and indices(*element.at) == axes
 
 
 def _widest(group: Group) -> tuple[Index, ...]:
@@ -92,7 +95,11 @@ def _as_one(first: Group, second: Group) -> Group | None:
     if other.spaces:
         fits = other.spaces == reducing.spaces and not handed and _only_reduces(other) == _only_reduces(reducing)
     else:
-        fits = _only_reduces(reducing) and (not handed or (other is first and handed <= set(first.writes)))
+        fits = (
+            handed <= set(first.writes) and all(_walks(second, x) for x in handed)
+            if handed
+            else _only_reduces(reducing)
+        )
     if not fits or len(reducing.spaces) != 1:
         return None
     reductions = list(dict.fromkeys(first.reductions + second.reductions))
@@ -104,11 +111,12 @@ def _as_guest(first: Group, second: Group) -> Group | None:
         if _only_reduces(guest) and host.kept and host.reductions and not _only_reduces(host):
             inner, handed = tuple(axis for axis in _widest(host) if axis in guest.kept), _handed(first, second)
             if set(guest.kept) == set(_widest(host)):
-                fits = len(host.spaces) == 1 and not handed
+                fits = len(host.spaces) == 1 and (host is first or not handed) and handed <= set(first.writes)
             else:
                 fits = guest is first and set(host.kept) < set(guest.kept) and _sums_up(host, inner, guest)
             if fits:
-                return replace(_together(guest, host), guest=guest)
+                both = _together(first, second)
+                return replace(host, writes=host.writes + guest.writes, reads=both.reads, parts=both.parts, guest=guest)
     return None
 
 

@@ -102,6 +102,15 @@ def test_a_network_is_one_region_with_any_batch_and_keeps_running_statistics(com
     assert (compiled.regions, compiled.fallbacks) == ([1, 1, 1], [])
 
 
+def test_running_statistics_are_updated_together(compile_):
+    model = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(3))).to(DEVICE)
+    (compiled := compile_(model))(x := randn(5, 4))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x)
+    calls = [event.name for event in profile.events()]
+    assert (calls.count("aten::_foreach_copy_"), calls.count("aten::copy")) == (2, 0)
+
+
 def test_a_new_image_size_compiles_again(compile_):
     model = nn.Sequential(nn.Conv2d(2, 2, 3, 2), nn.Tanh(), nn.MaxPool2d(2)).to(DEVICE)
     compiled = compile_(model, dynamic=True)

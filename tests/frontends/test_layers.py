@@ -18,6 +18,11 @@ def assert_jits(function, *tensors):
     assert_matches(dnnc.jit(function), function, *tensors, atol=1e-5)
 
 
+def assert_jits_as_on_the_cpu(function, *tensors):
+    """On a GPU, PyTorch 2.11 fails in some of these gradients."""
+    assert_matches(dnnc.jit(function), lambda *xs: function(*(x.cpu() for x in xs)).to(DEVICE), *tensors, atol=1e-5)
+
+
 def integers(bound, *shape):
     return torch.randint(bound, shape, device=DEVICE)
 
@@ -74,7 +79,7 @@ def test_convolutions(function, x, w, outputs):
     ],
 )
 def test_images(function):
-    assert_jits(function, randn(2, 4, 7, 8))
+    assert_jits_as_on_the_cpu(function, randn(2, 4, 7, 8))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +98,7 @@ def test_images(function):
     ],
 )
 def test_lookups(function):
-    assert_jits(function, randn(3, 4, 10), integers(4, 3, 10))
+    assert_jits_as_on_the_cpu(function, randn(3, 4, 10), integers(4, 3, 10))
 
 
 def test_a_loss_is_summed_in_f32_and_ignores_what_it_is_told_to():

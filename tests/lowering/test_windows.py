@@ -21,7 +21,8 @@ def pooling(kind, kernel, stride, padding):
 
     if kind == "max":
         return ours, lambda x: F.max_pool2d(x, kernel, stride, padding)
-    return ours, lambda x: F.avg_pool2d(x, kernel, stride, padding, count_include_pad=kind == "avg_include_padding")
+    # PyTorch 2.11's gradient on a GPU forgets the padding where the channels are last.
+    return ours, lambda x: F.avg_pool2d(x.contiguous(), kernel, stride, padding, False, kind == "avg_include_padding")
 
 
 def resampling(kind, *size):

@@ -49,6 +49,14 @@ def test_the_gradient_of_repeated_indices_is_accurate_and_heeds_no_order():
     assert_same(gradient(4, index[order], cotangent[order]), found)
 
 
+@pytest.mark.parametrize(("rows", "count"), [(3, 40), (50, 12), (12, 50)])
+def test_an_embeddings_gradient(rows, count):
+    function = compiled(f"%x: f32[{rows}, 6], %index: s64[{count}, 1]", "%y = gather(%x, %index, axis = 0)")
+    index = torch.randint(-1, rows // 2 + 1, (count, 1), device=DEVICE).index_fill(0, tensor(5, torch.long), rows)
+    is_there = (index >= 0) & (index < rows)
+    assert_matches(lambda x: function(x, index), lambda x: x[index[:, 0] % rows] * is_there, randn(rows, 6))
+
+
 def test_gradients_that_are_not_finite():
     index, cotangent = torch.arange(10, device=DEVICE) // 2, tensor([INF, 1, -INF, -INF, INF, -INF, NAN, 1, 2, 3])
     assert_same(gradient(6, index, cotangent), [INF, -INF, NAN, NAN, 5, 0])

@@ -51,7 +51,7 @@ def _pow(x: Any, exponent: Any, *, to: Tensor) -> Any:
     """`2 ** n` must be exact, since a cast to an integer truncates."""
     if isinstance(x, Tensor):
         return RULES["pow"](x, exponent, to=to)
-    return ops.pow(x, beta=exponent, dtype=to.dtype)
+    return ops.pow(x, beta=ops.reorder(exponent, dtype=torch.float64), dtype=to.dtype)
 
 
 def _dropout(x: Tensor, p: float, train: bool, *, to: Tensor) -> Any:

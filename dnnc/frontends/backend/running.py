@@ -40,6 +40,10 @@ def _batch_updates(graph: fx.Graph) -> None:
     updates: dict[Any, list[fx.Node]] = {}
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, source = node.args
+        if source.target is aten.copy.default and list(source.users) == [node] and source.args[0] is target:
+            node.args = target, source.args[1]
+            graph.erase_node(source)
+            source = node.args[1]
         if not node.users and _comes_from_a_region(source):
             updates.setdefault((target.meta["val"].dtype, target.meta["val"].device), []).append(node)
     for nodes in updates.values():

@@ -80,9 +80,11 @@ def _pack(region: Region, config: Tiling, product: Element, side: int) -> tuple[
 def _add_up(region: Region, config: Tiling, partials: Mapping[Element, Buffer]) -> Kernel:
     """Many pieces are a further axis of the tile."""
     together = next_power_of_two(config.pieces) if config.pieces > _MOST_UNROLLED_PIECES else 1
-    width = min(config.lanes[2], 128 if together == 1 else 16)
-    height = max(_FINISHED_TILE // width if together == 1 else 4 * _FINISHED_TILE // width // together, 1)
-    block = _Block(region, Tiling("contraction", 4, (height, 1, width)))
+    is_transposed = _is_written_transposed(region)
+    along = min(config.lanes[0 if is_transposed else 2], 128 if together == 1 else 16)
+    across = max(_FINISHED_TILE // along if together == 1 else 4 * _FINISHED_TILE // along // together, 1)
+    lanes = (along, 1, across) if is_transposed else (across, 1, along)
+    block = _Block(region, Tiling("contraction", 4, lanes, is_transposed=is_transposed))
     builder, totals = block.builder, {}
     axis = builder.axis(together, tier=-1)
     pieces = [builder.variable("piece", builder.lanes(axis), config.pieces)] if axis else range(config.pieces)
@@ -131,7 +133,8 @@ class _Block:
 
     def store_partials(self, totals: Mapping[Element, Operand]) -> tuple[dict[Element, Buffer], Kernel]:
         builder, shape = self.builder, (self.config.pieces, *map(self.region.extent, self.region.matrix))
-        partials = {product: Buffer.dense("partial", product.node.dtype, shape) for product in totals}
+        order = (0, 1, 3, 2) if _is_written_transposed(self.region) else None
+        partials = {product: Buffer.dense("partial", product.node.dtype, shape, order) for product in totals}
         for product, total in totals.items():
             address = builder.address(partials[product], (self.piece, *self.index), builder.validity(*self.index))
             builder.store(address, total)
@@ -183,6 +186,11 @@ class _Block:
         line = Side(self.index[1 + side], self.starts[side], self.axes[2 * side])
         value = factor_tile(self.emitter, factor, point, line, Side(position, start, self.axes[1]))
         return prepared(builder, product.dot, value, position)
+
+
+def _is_written_transposed(region: Region) -> bool:
+    """As the gradient of a layer's weights is. Partial results then lie so too."""
+    return region.fastest(next(access for access in region.accesses if access.is_write)) in region.matrix[1]
 
 
 def _strip_width(region: Region, across: Size) -> Size:

@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 
 from dnnc.ir import expr
-from dnnc.ir.groups import Element
+from dnnc.ir.groups import Element, Group
 from dnnc.lowering import monoids
 from dnnc.lowering.kernel import Kernel, in_order
 from dnnc.lowering.monoids import Partial
@@ -38,7 +38,7 @@ def configs(region: Region) -> Estimates:
     if not group.guest:
         yield from _alone(region)
     elif set(group.kept).isdisjoint(group.guest.kept):
-        yield from _looped(region) if len(group.host.spaces) == 1 else ()
+        yield from _looped(region, group.guest) if len(group.host.spaces) == 1 else ()
     else:
         yield from phasing.configs(region)
     parts = (configs(part) if applies(part) else _alone(part) for part in cut.parts(region, cut.APART))
@@ -51,10 +51,10 @@ def _alone(region: Region) -> Estimates:
     return column.configs(region) if lanes_are_kept(region) else row.configs(region)
 
 
-def _looped(region: Region) -> Estimates:
+def _looped(region: Region, guest: Group) -> Estimates:
     """All the blocks run at once, each with some steps' loads on their way into shared memory."""
     host, target = region.part(region.group.host), region.target
-    rows, states = Rows(host), state_size(region.group.parts[0].reductions)
+    rows, states = Rows(host), state_size(guest.reductions)
     for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (1, 2, 4, 8, 16)):
         for count in rows.row_counts(lanes, unroll, warps, (4, 32)):
             tile = Config("crossed", warps, (count, lanes), (unroll,))
@@ -90,7 +90,8 @@ def _rows_lie_in_threads(host: Region, config: Config) -> bool:
 
 
 def build(region: Region, config: Config) -> list[Kernel]:
-    guest, host = map(region.part, region.group.parts)
+    assert region.group.guest
+    guest, host = region.part(region.group.guest), region.part(region.group.host)
     block = Block(host, replace(config, schedule="row"), may_be_ragged=False)
     block.emitter.buffers = region.emitter().buffers
     builder, elements, (band,) = block.builder, guest.group.reductions, host.spaces.values()
@@ -107,12 +108,12 @@ def build(region: Region, config: Config) -> list[Kernel]:
     steps, most = expr.ceildiv(block.tiles - own + blocks, blocks) - 1, expr.ceildiv(block.tiles, blocks)
     with builder.loop(steps, initial, carried, config.stages, most=most) as (step, loop):
         rows = block.rows(step * blocks + own)
+        for stage in stages(host):
+            block.emitter.reduced |= block.measure(stage, rows)
         for at, (element, running) in enumerate(monoids.deal(every, loop.carried)):
             state = lift(block.emitter, guest.group, element, block.point(rows, band, columns[at // len(elements)]))
             fresh = Partial(state, builder.valid(rows.index), early)
             loop.following += monoids.combine(builder, element.reduce, [Partial(running), fresh])
-        for stage in stages(host):
-            block.emitter.reduced |= block.measure(stage, rows)
         block.finish(rows)
     results = monoids.deal(every, builder.results(loop))
     for position in columns:
