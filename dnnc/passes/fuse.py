@@ -158,7 +158,7 @@ class _Fuser:
         return None if fits else f"it is too costly to compute in {len(uses)} places"
 
     def _may_multiply(self, group: Group) -> bool:
-        return not group.scatters and not any(self.ancestry[write.node].is_laborious for write in group.writes)
+        return not (group.scatters or self.ancestry[group.writes[0].node].is_laborious)
 
     def _compute_in_blends(self, node: Node) -> None:
         for use in list(self.uses[node]):

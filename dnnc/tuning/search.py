@@ -21,7 +21,7 @@ from dnnc.tuning.workers import Workers
 
 _LOSING = 1.15
 """A candidate that takes so many times the best time is dropped after one timing."""
-_FINALISTS = 5
+_FINALISTS = 8
 _ROUNDS, _RUNS = 3, 7
 _NOISE = 0.003
 
@@ -30,7 +30,7 @@ _NOISE = 0.003
 class Limits:
     """For one region."""
 
-    candidates: float = 224
+    candidates: float = 320
     seconds: float = 7.5
 
 
