@@ -252,7 +252,7 @@ class _Fuser:
     def _home(self, node: Node, is_sink: bool) -> Use:
         """A new group; or, for a result that nothing reads, that of another such result of the same inputs."""
         shape, own = node.operands[0].shape if isinstance(node, Scatter) else node.shape, self.ancestry[node]
-        if own.blends and not (own.reductions or isinstance(node, Dot)) and (shared := self._share_sweep(node)):
+        if own.blends and not own.reductions and (shared := self._share_sweep(node)):
             return shared
         for group in self.sinks if is_sink else ():
             theirs = self.ancestry[group.writes[0].node]
@@ -278,12 +278,13 @@ class _Fuser:
         group = next((self.sweeps[x] for x in self.ancestry[node].blends if x in self.sweeps), None)
         if not group or group.spaces or group.writes[0].node.shape != node.shape:
             return None
-        earlier = self._with_sources(group)
-        if any(use.group in earlier for use in self.uses[node]) or len(group.writes) >= _MOST_WRITES:
+        use, earlier = Use(group, group.writes[0].at), self._with_sources(group)
+        fits = not isinstance(node, Dot) or (can_multiply(node, use) and agree_on_a_matrix(node, [use]))
+        if not fits or any(reader in earlier for reader, _ in self.uses[node]) or len(group.writes) >= _MOST_WRITES:
             return None
         for source in earlier:
             self._run_first(source)
-        return Use(group, group.writes[0].at)
+        return use
 
     def _with_sources(self, group: Group) -> list[Group]:
         """It, and those so far that must run before it, from the last to the first."""

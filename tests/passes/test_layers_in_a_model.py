@@ -1,7 +1,9 @@
 """A layer's kernels must be no worse between other layers than alone."""
 
+import re
+
 import pytest
-from support import assert_matches, compiled, inputs_for
+from support import assert_matches, check, compiled, inputs_for
 
 from dnnc.ir.graph import Map
 from dnnc.passes.differentiate import Derivative
@@ -74,3 +76,22 @@ def test_a_layers_split_gradient_is_added_up_as_it_lies(choose):
     choose(lambda legal: next((x for x in legal if x.pieces > 1), legal[0]))
     function = compiled("%x: f32[300, 20], %w: f32[40, 20]", "%t = transpose(%w, order = [1, 0]) %y = matmul(%x, %t)")
     assert_matches(function, lambda x, w: x @ w.T, *inputs_for(function), atol=1e-4)
+
+
+@pytest.mark.parametrize("pieces", [1, 2])
+@pytest.mark.parametrize(
+    ("ending", "totals"),
+    [
+        ("%y = add(%a, %c) |> add(%b)", 1),
+        ("%y = add(%a, %b) |> mul(%c)", 3),
+        ("%y = add(%a, %b) |> add(%c) |> add(%a)", 3),
+    ],
+)
+def test_products_that_are_only_added_share_a_total(ending, totals, pieces, choose):
+    choose(lambda legal: next(x for x in legal if x.pieces == pieces))
+    function = compiled(
+        "%p: f16[2, 9, 256], %q: f16[2, 9, 40], %u: f16[256, 24], %v: f16[40, 24], %w: f16[256, 24]",
+        f"%a = matmul(%p, %u) : f32  %b = matmul(%q, %v) : f32  %c = matmul(%p, %w) : f32  {ending}",
+    )
+    check(function)
+    assert len(re.findall(r"tl.full\(\[\d+, \d+\], 0.0", function.kernels[0].source)) == totals

@@ -1,8 +1,8 @@
 """The contraction schedule: a block takes a tile of the result, and loops over the depth on tensor cores.
 
-Products of one depth share the loop, and so their common factors. With too few tiles to fill the GPU the depth is
-cut into pieces, whose partial results a further kernel adds up in order. A factor that every tile would have to round
-or to transpose may be packed by a kernel ahead.
+Products of one depth share the loop, and so their common factors. Those that are only added up take turns at one
+total. With too few tiles to fill the GPU the depth is cut into pieces, whose partial results a further kernel adds up
+in order. A factor that every tile would have to round or to transpose may be packed by a kernel ahead.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from dnnc.lowering.kernel import Axis, Kernel, Literal, Operand, Value, in_order
 from dnnc.lowering.products import awaited, is_loaded, prepared
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.config import Config
-from dnnc.lowering.schedules.factors import Side, factor_tile, slides
+from dnnc.lowering.schedules.factors import Side, are_one_sum, factor_tile, slides
 from dnnc.lowering.schedules.tiling import Tiling, configs
 from dnnc.lowering.target import Buffer, next_power_of_two
 
@@ -125,10 +125,16 @@ class _Block:
                 self.emitter.value(read, self.point)
 
     def multiply(self, packed: _Packed) -> dict[Element, Operand]:
-        totals: dict[Element, Operand] = {}
-        for depth in self.region.group.depths:
-            products = [p for p in self.region.group.products if p.node.operands[0].shape[-1] == depth]
-            totals |= zip(products, self._loop(products, depth, packed), strict=True)
+        group = self.region.group
+        totals: dict[Element, Operand] = {x: Literal.of(0, x.node.dtype) for x in group.products}
+        if are_one_sum(group):
+            total = totals[group.products[0]]
+            for product in group.products:
+                (total,) = self._loop({product: total}, product.node.operands[0].shape[-1], packed)
+            return {group.products[0]: total}
+        for depth in group.depths:
+            starts = {x: total for x, total in totals.items() if x.node.operands[0].shape[-1] == depth}
+            totals |= zip(starts, self._loop(starts, depth, packed), strict=True)
         return totals
 
     def store_partials(self, totals: Mapping[Element, Operand]) -> tuple[dict[Element, Buffer], Kernel]:
@@ -141,19 +147,21 @@ class _Block:
         return partials, builder.finish(f"{self.region.name}_contraction_partial", self.blocks, self.config.warps)
 
     def finish(self, totals: Mapping[Element, Operand], suffix: str) -> Kernel:
-        self.emitter.reduced = {element: (total,) for element, total in totals.items()}
+        """A product with no total is part of another's."""
+        products = self.region.group.products
+        self.emitter.reduced = {x: (totals.get(x, Literal.of(0, x.node.dtype)),) for x in products}
         copies = self.region.group.copies
         offsets = itertools.product(*(range(int(axis.extent)) for axis in copies))
         points = [self.point | dict(zip(copies, offset, strict=True)) for offset in offsets]
         self.emitter.write(self.region.writes((), points), self.builder.validity(*self.index))
         return self.builder.finish(f"{self.region.name}_{suffix}", self.blocks, self.config.warps)
 
-    def _loop(self, products: Sequence[Element], depth: Size, packed: _Packed) -> Sequence[Operand]:
+    def _loop(self, products: Mapping[Element, Operand], depth: Size, packed: _Packed) -> Sequence[Operand]:
+        """Adds to what each product starts with."""
         builder, config, steps = self.builder, self.config, _steps(self.config, depth)
         carried = [Value("total", product.node.dtype, in_order(self.axes[::2])) for product in products]
-        zeros = [Literal.of(0, total.dtype) for total in carried]
         is_rolled = isinstance(steps, int) and steps in _SLOW_TO_UNROLL
-        with builder.loop(steps, zeros, carried, config.stages, is_rolled) as (counter, loop):
+        with builder.loop(steps, list(products.values()), carried, config.stages, is_rolled) as (counter, loop):
             first = (self.piece * steps + counter) * config.run
             for product, total in zip(products, loop.carried, strict=True):
                 following: Operand = total

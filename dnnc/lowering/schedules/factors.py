@@ -5,6 +5,7 @@ Those move at least four bytes a thread. Any other load in the loop waits behind
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from dnnc.ir import expr
 from dnnc.ir.dtypes import BF16, F16, S8, S32, U8
 from dnnc.ir.expr import Index, Size, locate
 from dnnc.ir.graph import Iota, Map, Node, View, at, guards_at, operand_index
-from dnnc.ir.groups import Element
+from dnnc.ir.groups import Element, Group
 from dnnc.ir.products import parts_of
 from dnnc.lowering.emitter import Emitter, Point
 from dnnc.lowering.kernel import Axis, Literal, Operand, Value, joint_axes
@@ -51,6 +52,23 @@ def is_zero_filled(node: Node, loaded: Container[Node]) -> bool:
     while isinstance(node, View) and node not in loaded and node.fill == 0:
         (node,) = node.operands
     return node in loaded
+
+
+def are_one_sum(group: Group) -> bool:
+    """Whether its products, of plain 16-bit factors, are only added to each other. They can then share their total."""
+    nodes, loaded, dots = group.nodes(), {x.node for x in group.reads}, {x.node for x in group.products}
+    factors = [factor.node for product in group.products for factor in group.factors(product)]
+    is_plain = all(x.dtype.bits == 16 and is_zero_filled(x, loaded) for x in factors)
+    if not is_plain or not 1 < len(dots) == len(group.products):
+        return False
+    readers = Counter(
+        [*(x for node in nodes if node not in loaded for x in node.operands), *(x.node for x in group.writes)]
+    )
+    terms = {dot: {dot} for dot in dots}
+    for node in nodes:
+        if (isinstance(node, View) and not node.guards) or (isinstance(node, Map) and node.op == "add"):
+            terms[node] = set().union(*(terms.get(x, ()) for x in node.operands if readers[x] == 1))
+    return dots in terms.values()
 
 
 def slides(factor: Element, loaded: Container[Node], depth: Index) -> bool:

@@ -14,7 +14,7 @@ from dnnc.ir.groups import Element
 from dnnc.ir.products import parts_of
 from dnnc.lowering.products import flops_per_microsecond, is_plain
 from dnnc.lowering.region import Region, stride_along
-from dnnc.lowering.schedules.factors import WORD_BYTES, is_zero_filled
+from dnnc.lowering.schedules.factors import WORD_BYTES, are_one_sum, is_zero_filled
 from dnnc.lowering.target import SECTOR_BYTES, VECTOR_BYTES, Buckets, Buffer
 
 WGMMA_ROWS = 64
@@ -105,10 +105,15 @@ class Problem:
     """A region's products, at the largest sizes in its buckets."""
 
     def __init__(self, region: Region) -> None:
-        self.region, self.dots = region, [product.dot for product in region.group.products]
+        products = region.group.products
+        self._abreast = products[:1] if are_one_sum(region.group) else products
+        self.region, self.dots = region, [product.dot for product in self._abreast]
         self.stack, *self.sides = (region.most(band) for band in region.matrix)
         self.elements = self.stack * math.prod(self.sides)
-        self.depth = max(region.buckets.most(dot.operands[0].shape[-1]) for dot in self.dots)
+        depths = [region.buckets.most(product.node.operands[0].shape[-1]) for product in products]
+        self.depth = max(depths)
+        self.loops = sum(depths) / self.depth if len(self.dots) < len(products) else 1
+        """How many of that depth run one after another."""
         self.itemsize = max(dot.operands[0].dtype.itemsize for dot in self.dots)
         self.is_plain = any(map(is_plain, self.dots))
         self.is_rounded = any(dot.precision == "tf32" for dot in self.dots)
@@ -122,7 +127,7 @@ class Problem:
 
     def _factors(self, depth: int) -> list[Factor]:
         group = self.region.group
-        readers = {pair: product for product in group.products for pair in enumerate(group.factors(product))}
+        readers = {pair: product for product in self._abreast for pair in enumerate(group.factors(product))}
         return [self._factor(product, side, depth) for (side, _), product in readers.items()]
 
     def _factor(self, product: Element, side: int, depth: int) -> Factor:
@@ -218,7 +223,7 @@ class Block:
         stored = 4 if pieces > 1 else problem.written / problem.elements / len(problem.dots)
         ending = self.accumulated * (stored / _STORED_BYTES_PER_US + problem.region.ops / _POST_OPS_PER_US)
         starting = _BLOCK_US + self.accumulated / self.warps / _FINISHED_PER_WARP_US
-        steps = math.ceil(problem.depth / self.depth / run / pieces) * run
+        steps = math.ceil(problem.depth / self.depth / run / pieces) * run * problem.loops
         turns = math.ceil(self.count * pieces / target.multiprocessors)
         shared = self.shared_bytes(run, stages if steps > run else 1) + 1
         resident = max(min(target.shared_bytes // shared, _REGISTERS // self.registers, turns, 6), 1)
