@@ -54,6 +54,10 @@ def cast(x: Node, dtype: DType) -> Node:
     return Map(dtype, x.shape, (x,), "cast", reach=magnitude(x) if dtype.limits and dtype.holds(x.dtype) else None)
 
 
+def is_draw(node: Node) -> bool:
+    return isinstance(node, Map) and node.op == "uniform"
+
+
 def is_widening(node: Node) -> bool:
     return isinstance(node, Map) and node.op == "cast" and node.dtype.holds(node.operands[0].dtype)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from dnnc.ir.expr import Shape
 from dnnc.ir.graph import Blend, Dot, Gather, Map, Node, Reduce, Scan, Scatter, Scores, View, Window
+from dnnc.ir.maps import is_draw
 from dnnc.ir.views import own_index
 
 CHEAP_OPS = 32
@@ -37,8 +38,8 @@ def trace_ancestry(inputs: Sequence[Node], nodes: Sequence[Node], stored: Contai
     found = {node: Ancestry(inputs=1 << bit) for bit, node in enumerate(inputs)}
     readers = Counter(operand for node in nodes for operand in set(node.operands))
     for node in nodes:
-        if isinstance(node, Scan | Scatter) or (isinstance(node, Map) and node.op == "uniform"):
-            found[node] = Ancestry(isinstance(node, Map), 1 << len(found), is_laborious=isinstance(node, Map))
+        if isinstance(node, Scan | Scatter) or is_draw(node):
+            found[node] = Ancestry(inputs=1 << len(found), is_laborious=is_draw(node))
         elif node not in found:
             private = [found[x] for x in node.operands if readers[x] == 1 and x not in stored]
             parents = [replace(found[x], ops=0) if x in stored else found[x] for x in node.operands]

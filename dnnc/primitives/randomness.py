@@ -9,7 +9,7 @@ from dnnc.errors import Error
 from dnnc.ir.dtypes import F32, S64
 from dnnc.ir.expr import Size, flatten, product
 from dnnc.ir.graph import Iota, Map, Node
-from dnnc.ir.maps import as_node, broadcast_shapes, cast, where
+from dnnc.ir.maps import as_node, broadcast_shapes, cast, is_draw, where
 from dnnc.ir.views import checked_shape, own_index, reshape
 from dnnc.primitives.registry import primitive, primitive_of_type
 
@@ -36,7 +36,7 @@ def dropout(x: Node, seed: Node, p: float, stream: int = 0) -> Node:
 
 def at_step(node: Node, step: Node) -> Node:
     """If the node is a draw, the one for this step of a scan."""
-    if not isinstance(node, Map) or node.op != "uniform":
+    if not is_draw(node):
         return node
     seed, position, _, stream = node.operands
     return replace(node, operands=(seed, position, step, stream))

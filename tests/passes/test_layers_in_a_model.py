@@ -5,7 +5,7 @@ import re
 import pytest
 from support import assert_matches, check, compiled, inputs_for
 
-from dnnc.ir.graph import Map
+from dnnc.ir.maps import is_draw
 from dnnc.passes.differentiate import Derivative
 from dnnc.passes.expand import expand
 from dnnc.runtime.evaluator import evaluate
@@ -42,7 +42,7 @@ def assert_gradients_are_right(function):
 
 
 def draws(group):
-    return any(isinstance(node, Map) and node.op == "uniform" for node in group.nodes())
+    return any(map(is_draw, group.nodes()))
 
 
 @pytest.mark.parametrize(("source_of_the_keys", "sweeps"), [("%x", 2), ("%v", 3)])
