@@ -217,6 +217,11 @@ class Custom(Node):
     rule: Rule | None
 
 
+def stated_gradients(rule: Rule, *arguments: Node) -> tuple[Node, ...]:
+    stated = rule(*arguments)
+    return stated if isinstance(stated, tuple) else (stated,)
+
+
 class Saved(Custom):
     """One that the backward pass is handed, if it needs it."""
 

@@ -29,7 +29,7 @@ from dnnc.ir.graph import (
     without_views,
 )  # fmt: skip
 from dnnc.ir.maps import cast, is_widening, where
-from dnnc.ir.stacking import Stacker
+from dnnc.ir.stacking import Stacker, step_of
 from dnnc.ir.views import positions, reshape, strided
 
 Step: TypeAlias = Callable[[Sequence[Node], Sequence[Node]], tuple[Sequence[Node], Sequence[Node]]]
@@ -68,10 +68,6 @@ def recur(
     return list(map(stacker.stack, outputs)), finals
 
 
-def step_of(sequence: Node) -> Input:
-    return Input(sequence.dtype, sequence.shape[1:], (), name=sequence.name or "x")
-
-
 def assemble(
     sequences: Mapping[Input, Node],
     states: Mapping[Input, Node],
@@ -94,8 +90,11 @@ def assemble(
         return [reshape(y, (1, *y.shape)) for y in roots[len(states) :]], roots[: len(states)]
     nodes = topological(roots)
     varying = dependents(nodes, [*sequences, *states])
-    # A stated gradient knows its own axes, so it cannot be given another.
-    looped = dependents(nodes, [*states, *(node for node in varying if isinstance(node, Custom))])
+    # A norm or a softmax of the sequences costs the loop little, so it leaves only with what has no place there.
+    batch, free = roots[0].shape[:1], varying - dependents(nodes, states)
+    misfits = (x for x in free if isinstance(x, Dot | Gather) or (isinstance(x, Custom) and x.shape[:1] != batch))
+    early = set(topological(misfits))
+    looped = dependents(nodes, [*states, *(node for node in varying - early if isinstance(node, Custom))])
     heavy = _with_epilogues(roots, lambda node: node in varying and node not in looped)
 
     stacker = Stacker(sequences.items(), steps)
@@ -107,8 +106,6 @@ def assemble(
     roots = rewrite(roots, lambda node: node, given)
 
     used = set(topological(roots))
-    if any(isinstance(node, Gather) for node in used):
-        raise Error("a cell may gather only from its inputs and weights, and by them")
     stepped = {x: sequence for x, sequence in sequences.items() if x in used}
     inputs = [*stepped, *(given[node] for node in hoisted), *states, *(given[weight] for weight in weights)]
     residuals = list(dict.fromkeys([*saved_states, *_costly(roots)])) if saved_states else []

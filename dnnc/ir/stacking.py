@@ -7,10 +7,28 @@ from dataclasses import replace
 
 from dnnc.errors import Error
 from dnnc.ir.expr import Size
-from dnnc.ir.graph import Dot, Gather, Map, Node, Pick, Reduce, View, at, topological
+from dnnc.ir.graph import (
+    Custom,
+    Dot,
+    Gather,
+    Input,
+    Map,
+    Node,
+    Pick,
+    Reduce,
+    Rule,
+    View,
+    at,
+    stated_gradients,
+    topological,
+)
 from dnnc.ir.products import dot
 from dnnc.ir.reductions import reduce
 from dnnc.ir.views import expand, own_index, permute, reshape
+
+
+def step_of(sequence: Node) -> Input:
+    return Input(sequence.dtype, sequence.shape[1:], (), name=sequence.name or "x")
 
 
 class Stacker:
@@ -60,7 +78,22 @@ class Stacker:
                 return replace(node, shape=shape, operands=operands, axes=tuple(axis + 1 for axis in node.axes))
             case Pick(operands=(Reduce(),)):
                 return replace(node, shape=shape, operands=operands)
+            case Custom(operands=(value, *_), rule=rule):
+                operands = self.stack(value), *operands[1:]
+                return replace(node, shape=shape, operands=operands, rule=rule and self._stacked_rule(node, rule))
         raise Error("a cell may not hold another scan")
+
+    def _stacked_rule(self, node: Node, rule: Rule) -> Rule:
+        """A stated gradient knows its own axes, so it is stated for one step and then stacked."""
+        varies, steps = [True, True, *(x in self._stacked for x in node.operands[1:])], self._steps
+
+        def stacked_rule(*given: Node) -> tuple[Node, ...]:
+            own = [step_of(x) if is_stacked else x for x, is_stacked in zip(given, varies, strict=True)]
+            stacker = Stacker((pair for pair in zip(own, given, strict=True) if pair[0] is not pair[1]), steps)
+            gradients = zip(stated_gradients(rule, *own), varies[2:], strict=False)
+            return tuple(stacker.stack(x) if is_stacked else stacker.total(x) for x, is_stacked in gradients)
+
+        return stacked_rule
 
     def _aligned(self, operands: Sequence[Node], rank: int) -> tuple[Node, ...]:
         """So that the steps line up when they broadcast."""

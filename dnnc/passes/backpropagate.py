@@ -25,8 +25,8 @@ from dnnc.ir.graph import (
     width_of,
 )
 from dnnc.ir.maps import cast
-from dnnc.ir.scans import assemble, product_dtype, results_of, step_of
-from dnnc.ir.stacking import Stacker
+from dnnc.ir.scans import assemble, product_dtype, results_of
+from dnnc.ir.stacking import Stacker, step_of
 from dnnc.passes.gradients import pull_back
 from dnnc.passes.simplify import simplify
 

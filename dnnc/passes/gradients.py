@@ -7,7 +7,22 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dnnc.ir.expr import Index, Size, has_digits, indices, of, product, substitute, terms
-from dnnc.ir.graph import Blend, Const, Custom, Dot, Gather, Map, Node, Pick, Reduce, Scores, View, at, axes_of
+from dnnc.ir.graph import (
+    Blend,
+    Const,
+    Custom,
+    Dot,
+    Gather,
+    Map,
+    Node,
+    Pick,
+    Reduce,
+    Scores,
+    View,
+    at,
+    axes_of,
+    stated_gradients,
+)
 from dnnc.ir.lookups import scatter_add
 from dnnc.ir.maps import apply, cast, size_as_node, where
 from dnnc.ir.products import dot, transposed
@@ -73,8 +88,8 @@ def pull_back(node: Node, cotangent: Node, position: int) -> Node | None:
         case Gather(operands=(x, index)):
             return scatter_add(cotangent, index, node.axis, x.shape)
         case Custom():
-            stated = node.rule(cotangent, node, *node.operands[1:]) if node.rule else ()
-            return dict(enumerate(stated if isinstance(stated, tuple) else (stated,), 1)).get(position)
+            stated = stated_gradients(node.rule, cotangent, node, *node.operands[1:]) if node.rule else ()
+            return dict(enumerate(stated, 1)).get(position)
         case Pick(operands=(Reduce() as reduction,)):
             return _spread(reduction, node, cotangent)
     assert isinstance(node, Dot)

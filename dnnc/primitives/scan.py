@@ -10,8 +10,9 @@ from dnnc.ir.dtypes import F32
 from dnnc.ir.expr import Size
 from dnnc.ir.graph import Dot, Node, rewrite
 from dnnc.ir.products import FpMath, matrix_product
-from dnnc.ir.scans import recur, step_of
+from dnnc.ir.scans import recur
 from dnnc.ir.signature import Cell
+from dnnc.ir.stacking import step_of
 from dnnc.ir.views import positions
 from dnnc.primitives.randomness import at_step
 from dnnc.primitives.registry import primitive_of_type

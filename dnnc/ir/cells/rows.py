@@ -29,6 +29,8 @@ from dnnc.ir.graph import (
     at,
     dependents,
     operand_index,
+    rewrite,
+    stated_gradients,
     topological,
 )
 from dnnc.ir.maps import apply, cast, where
@@ -80,7 +82,7 @@ class BatchMover:
         if isinstance(node, Scan):
             raise Error("a cell may not hold another scan")
         if isinstance(node, Gather):
-            raise MixedRows("a cell may gather only from its inputs and weights, and by them")
+            raise MixedRows("a cell may gather only from its inputs and weights, and by them; this reads the state")
         if isinstance(node, Dot) and (other := self._other_form(node)):
             place = self.place_of(other)
             assert place is not None
@@ -93,13 +95,13 @@ class BatchMover:
                 return place, reshape(self._block_product(node, place), shape)
             case Pick():
                 return place, reshape(replace(node, shape=operands[0].shape, operands=operands), shape)
+            case Custom(rule=rule) if not (is_settled and all(x in self._places for x in node.operands)):
+                return place, replace(node, shape=shape, operands=operands, rule=rule and self._moved_rule(node, rule))
             case _ if is_settled:
                 return place, replace(node, operands=operands)
             case Map():
                 operands = tuple(self._broadcast(x, node.shape, place) for x in node.operands)
                 return place, replace(node, shape=shape, operands=operands)
-            case Custom(rule=rule):
-                return place, replace(node, shape=shape, operands=operands, rule=rule and self._moved_rule(node, rule))
             case Reduce(operands=(source,)):
                 axes = tuple(dim + (1 if dim < place.axis else operands[0].rank - source.rank) for dim in node.axes)
                 kept = tuple(1 if dim in axes else extent for dim, extent in enumerate(operands[0].shape))
@@ -117,7 +119,8 @@ class BatchMover:
     def _find_place(self, node: Node) -> Place:
         if self._batch == 1:
             return Place.along(0, node.shape, 1)
-        rows = {self._row_read(node, x) for x in node.operands if x in self._places}
+        is_stated = isinstance(node, Custom) and node.operands[0] in self._places
+        rows = {self._row_read(node, x) for x in node.operands[: 1 if is_stated else None] if x in self._places}
         if len(rows) > 1 or not (place := Place.of(rows.pop(), node.shape, self._batch)):
             raise MixedRows
         return place
@@ -144,12 +147,14 @@ class BatchMover:
         def moved_rule(*given: Node) -> tuple[Node, ...]:
             pairs = list(zip(formers, given, strict=True))
             stand_ins = [Input(x.dtype, former.shape, ()) if place else x for (place, former), x in pairs]
-            mover = BatchMover(
-                {own: (place, x) for own, ((place, _), x) in zip(stand_ins, pairs, strict=True) if place}
+            placed = {own: (place, x) for own, ((place, _), x) in zip(stand_ins, pairs, strict=True) if place}
+            # A weight's gradient is summed over the rows after the loop, so it may mix them.
+            restored = {own: place.from_front(x, own.shape) for own, (place, x) in placed.items()}
+            mover, gradients = BatchMover(placed), zip(stated_gradients(rule, *stand_ins), formers[2:], strict=False)
+            return tuple(
+                mover.moved(gradient, place) if place else rewrite([gradient], lambda x: x, restored)[0]
+                for gradient, (place, _) in gradients
             )
-            stated = rule(*stand_ins)
-            gradients = zip(stated if isinstance(stated, tuple) else (stated,), formers[2:], strict=False)
-            return tuple(mover.moved(gradient, place) if place else gradient for gradient, (place, _) in gradients)
 
         return moved_rule
 
