@@ -7,6 +7,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
+
+from dnnc.ir.dtypes import F16, DType
 from dnnc.ir.expr import Shape, Size, indices, product
 from dnnc.ir.graph import (
     Blend,
@@ -24,6 +27,7 @@ from dnnc.ir.graph import (
     at,
     operand_index,
     rewrite,
+    topological,
 )
 from dnnc.ir.maps import apply, as_node, cast, to_float, where
 from dnnc.ir.products import dot, transposed
@@ -101,9 +105,14 @@ def _blended(node: Dot, path: Sequence[Node], values: Node) -> Node | None:
         elif isinstance(step, Map):
             operands = (kept if x is source else x for x in step.operands)
             kept = where(*operands) if step.op == "select" else apply(step.op, *operands)
+            dtypes = [values.dtype]  # an earlier rounding does not limit this factor's range
+    # The weights are rounded before they are normalised, when the greatest of a row is its whole factor.
+    rounded = min(dtypes, key=lambda dtype: dtype.bits)
+    if rounded is F16 and _largest(kept) > _largest_of(F16):
+        return None
     top, total = reduce_state("softmax", scores, [scores.rank - 1])
     inf_as_zero = getattr(softmax.operands[0].operands[1], "op", "") == "select"
-    weights = cast(apply("fast_exp", scores - top) * kept, min(dtypes, key=lambda dtype: dtype.bits))
+    weights = cast(apply("fast_exp", scores - top) * kept, rounded)
     scale = normalizer(total, inf_as_zero)
     y = dot(cast(weights, values.dtype), values, node.precision, kind=Blend) * scale
 
@@ -117,6 +126,31 @@ def _blended(node: Dot, path: Sequence[Node], values: Node) -> Node | None:
         return sum_to(d_scores, scores.shape), sum_to(d_values, values.shape), sum_to(weights * d_weights, kept.shape)
 
     return Custom(y.dtype, y.shape, (y, scores, values, kept, top, scale), gradients, name=node.name)
+
+
+def _largest(factor: Node) -> float:
+    """A bound on its magnitude, wherever it is finite."""
+    bounds: dict[Node, float] = {}
+    for node in topological([factor]):
+        match node:
+            case Const(value=value):
+                bound = abs(value)
+            case Map(op="mul", operands=(a, b)):
+                bound = bounds[a] * bounds[b]
+            case Map(op="div", operands=(a, Const(value=divisor))) if divisor:
+                bound = bounds[a] / abs(divisor)
+            case Map(op="select", operands=(_, a, b)):
+                bound = max(bounds[a], bounds[b])
+            case Map(op="cast") | View(fill=0) | Custom():
+                bound = bounds[node.operands[0]]
+            case _:
+                bound = math.inf
+        bounds[node] = min(_largest_of(node.dtype), bound)
+    return bounds[factor]
+
+
+def _largest_of(dtype: DType) -> float:
+    return max(map(abs, dtype.limits)) if dtype.limits else torch.finfo(dtype.storage).max
 
 
 def _of_transient_products(scores: Node) -> Node | None:

@@ -228,6 +228,28 @@ def test_weights_that_are_their_own_factor():
     assert_matches(dnnc.jit(attend), attend, *operands(), atol=2e-5)
 
 
+@pytest.mark.parametrize(
+    ("weigh", "is_fused"),
+    [
+        (lambda p, gain: (p * 1e5).half(), False),
+        (lambda p, gain: (p / 1e-5).half(), False),
+        (lambda p, gain: (p * gain).half(), False),
+        (lambda p, gain: (p * (gain > 0) * 6e4).half(), True),
+        (lambda p, gain: p.half().float() * gain, True),
+        (lambda p, gain: p.half().float() * 1e-9, True),
+    ],
+)
+def test_factors_of_the_weights_that_f16_does_not_hold(weigh, is_fused):
+    def attend(q, k, v, gain):
+        weights = weigh((q @ k.mT / 8).softmax(-1), gain)
+        return weights @ (v / 8).to(weights.dtype)
+
+    ours, tensors = dnnc.jit(attend), (*operands(1, 1, 8, 40, batch=1), randn(40).abs() + 1e5)
+    got, expected = ours(*tensors).double(), attend(*tensors).double()
+    assert (got - expected).norm() < 2e-3 * expected.norm()
+    assert ("blend" in schedules(ours)) == is_fused
+
+
 @pytest.mark.parametrize("is_added", [False, True])
 def test_a_huge_mask_ahead_of_the_scale(is_added):
     def attend(q, k, v, mask):
