@@ -11,7 +11,7 @@ from itertools import zip_longest
 from dnnc.errors import Error
 from dnnc.ir.dtypes import BOOL, F32, F64, S32, S64, DType
 from dnnc.ir.expr import Shape, Size
-from dnnc.ir.graph import Const, Iota, Map, Node, Operand
+from dnnc.ir.graph import Const, Custom, Iota, Map, Node, Operand, topological
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 _BITWISE = frozenset({"and", "or", "shift_left", "shift_right"})
@@ -52,6 +52,13 @@ def cast(x: Node, dtype: DType) -> Node:
     if isinstance(x, Const) and dtype.holds(x.dtype):
         return Const(dtype, x.shape, (), x.value)
     return Map(dtype, x.shape, (x,), "cast", reach=magnitude(x) if dtype.limits and dtype.holds(x.dtype) else None)
+
+
+def with_sources(y: Node, *sources: Node) -> Node:
+    """`y`, which passes a gradient of zeros to those of the sources that it reads no element of."""
+    read = set(topological([y], sources))
+    unread = [x for x in sources if x not in read and x.dtype.is_float]
+    return Custom(y.dtype, y.shape, (y, y, *unread), lambda dy, *_: dy) if unread and y.dtype.is_float else y
 
 
 def is_widening(node: Node) -> bool:

@@ -103,12 +103,9 @@ def _input_like(output: Output, name: str) -> Input:
 
 
 def _is_statistic(node: Node) -> bool:
-    """A window is computed again, but for the place of its maximum, which takes a byte."""
-    match node:
-        case Pick(operands=(source,)):
-            return not isinstance(source, Window)
-        case Map(op="cast", operands=(Pick(operands=(Window(),)) as place,)):
-            return place.which == 1
+    """A window is computed again."""
+    if isinstance(node, Pick):
+        return not isinstance(node.operands[0], Window)
     return isinstance(node, Dot | Saved) and not isinstance(node, Scores)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dnnc.errors import Error
 from dnnc.ir import lookups, views
 from dnnc.ir.graph import Node
-from dnnc.ir.maps import cast, unify
+from dnnc.ir.maps import cast, unify, with_sources
 from dnnc.primitives.registry import primitive
 
 
@@ -20,7 +20,8 @@ def concat(*parts: Node, axis: int) -> Node:
     if len({(x.rank, views.replaced(x.shape, axis)) for x in parts}) > 1:
         raise Error(f"shapes {' and '.join(str(list(x.shape)) for x in parts)} differ in a dim other than {axis}")
     dtype = parts[0].dtype if len({x.dtype for x in parts}) == 1 else unify(parts, only_picks=True)[0]
-    return views.concat([cast(x, dtype) for x in parts], axis)
+    parts = tuple(cast(x, dtype) for x in parts)
+    return with_sources(views.concat(parts, axis), *parts)
 
 
 @primitive
@@ -45,4 +46,4 @@ def shuffle(x: Node, axis: int, group_size: int) -> Node:
 @primitive
 def gather(x: Node, index: Node, axis: int) -> Node:
     """PyTorch's `take_along_dim`: the other dims broadcast. An index out of range gives 0, and reads nothing."""
-    return lookups.gather(x, index, views.normalize_axis(axis, x.rank))
+    return with_sources(lookups.gather(x, index, views.normalize_axis(axis, x.rank)), x)

@@ -9,6 +9,7 @@ from dnnc.errors import Error
 from dnnc.ir import views
 from dnnc.ir.expr import Size, exact_quotient, is_nonnegative, product
 from dnnc.ir.graph import Node
+from dnnc.ir.maps import with_sources
 from dnnc.primitives.registry import primitive
 
 
@@ -62,7 +63,8 @@ def pad(x: Node, before: Sequence[Size], after: Sequence[Size], value: float = 0
     """`x` with `value` around it. `before` and `after` have an entry for each dim."""
     if len(before) != x.rank or len(after) != x.rank or not all(map(is_nonnegative, [*before, *after])):
         raise Error(f"before and after each need {x.rank} entries from 0 up, not {list(before)} and {list(after)}")
-    return views.padded(x, before, tuple(a + n + b for a, n, b in zip(before, x.shape, after, strict=True)), value)
+    shape = tuple(a + n + b for a, n, b in zip(before, x.shape, after, strict=True))
+    return with_sources(views.padded(x, before, shape, value), x)
 
 
 @primitive

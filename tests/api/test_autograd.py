@@ -31,6 +31,21 @@ def test_empty_tensors():
     assert_matches(ops.mul, torch.mul, randn(0, 3), randn(3))
 
 
+@pytest.mark.parametrize(
+    ("size", "function"),
+    [
+        (0, lambda x: ops.concat(x, x.new_ones(1, 1, 2), axis=2)),
+        (0, lambda x: ops.pad(x, [0, 0, 1], [0, 0, 1])),
+        (0, lambda x: ops.gather(x, x.new_zeros(1, 1, 2).long(), 2)),
+        (0, lambda x: ops.pool(x, "avg_include_padding", 2, padding=1)),
+        (1, lambda x: ops.pool(x, "max", 1, stride=3, padding=1)),
+    ],
+)
+def test_an_operand_of_which_no_element_is_read_gets_zeros(size, function):
+    x = randn(1, 1, size).requires_grad_()
+    assert_same(torch.autograd.grad(function(x).sum(), x)[0], torch.zeros_like(x))
+
+
 def test_statistics_are_saved_and_elementwise_values_are_not():
     x = randn(4, 32).requires_grad_()
     y = compiled("%x: f32[4, 32]", "%y = sin(%x) |> softmax(axis = 1) |> exp()")(x)

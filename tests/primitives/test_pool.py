@@ -42,6 +42,18 @@ def test_the_first_of_equal_maxima_gets_the_gradient():
     assert_matches(lambda x: ops.pool(x, "max", 3, 2, 1), lambda x: F.max_pool2d(x, 3, 2, 1), x)
 
 
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [((2, 2, 5, 6), (3, 2, 1, 1)), ((1, 1, 6, 7), ((5, 3), 1, (2, 1), (1, 2))), ((1, 2, 2, 3), (4, 4, (1, 1), 1))],
+)
+def test_padding_does_not_take_the_gradient_of_a_window_of_minus_infinity(shape, settings):
+    kernel, stride, padding, dilation = settings
+    x = randn(*shape)
+    x[0, 0], x[x < 1] = -INF, -INF
+    ours = partial(ops.pool, kind="max", kernel=kernel, stride=stride, padding=padding, dilation=dilation)
+    assert_matches(ours, lambda x: F.max_pool2d(x, *settings), x)
+
+
 def test_values_that_are_not_finite():
     pool = partial(ops.pool, tensor([[[-INF, -INF, 1, NAN, INF, 2]]]), kernel=2, stride=2)
     assert_same(pool("max"), [[[-INF, NAN, INF]]])
