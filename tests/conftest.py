@@ -6,15 +6,6 @@ from dnnc.lowering.schedules import ranked_configs
 from dnnc.tuning import session
 
 
-def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=300, help="how many random programs to try")
-
-
-def pytest_generate_tests(metafunc):
-    if "program_seed" in metafunc.fixturenames:
-        metafunc.parametrize("program_seed", range(metafunc.config.getoption("programs")))
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

@@ -38,8 +38,7 @@ def evaluate(
     """
     devices = [tensor.device for tensor in tensors]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    inputs = [tensor.to(device).to(_exact(x.dtype)) for x, tensor in zip(graph.inputs, tensors, strict=True)]
-    return _Evaluator(sizes, device, in_f32, nudge).run(graph, inputs)
+    return Evaluator(sizes, device, in_f32, nudge)(graph, tensors)
 
 
 def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -66,9 +65,15 @@ def _exact(dtype: DType) -> torch.dtype:
     return torch.float64 if dtype.is_float else torch.bool if dtype is BOOL else torch.int64
 
 
-class _Evaluator:
-    def __init__(self, sizes: Mapping[Symbol, int], device: torch.device, in_f32: bool, nudge: float) -> None:
+class Evaluator:
+    def __init__(
+        self, sizes: Mapping[Symbol, int], device: torch.device, in_f32: bool = False, nudge: float = 0
+    ) -> None:
         self.sizes, self.device, self.in_f32, self.nudge = sizes, device, in_f32, nudge
+
+    def __call__(self, graph: Graph, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = zip(graph.inputs, tensors, strict=True)
+        return self.run(graph, [tensor.to(self.device).to(_exact(x.dtype)) for x, tensor in pairs])
 
     def nudged(self, node: Node, x: torch.Tensor) -> torch.Tensor:
         if not self.nudge or node.dtype is not F32:

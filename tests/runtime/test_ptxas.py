@@ -1,23 +1,13 @@
 """Reads the machine code, so it needs no GPU."""
 
-import re
-
 import pytest
 import triton
+from differential.assembly import never_set
 from support import compiled, kernels_for
 from triton.tools.disasm import get_sass
 
 from dnnc.lowering.schedules.blend_cost import Sweeping
 from dnnc.runtime import ptxas
-
-
-def never_set(sass):
-    """The uniform registers that are added to before any instruction writes them."""
-    written, found = set(), set()
-    for op, result, operands in re.findall(r"\b(U\w+|[RS]2UR)\S* (?:P\d, )?UR(\d+)(.*);", sass):
-        found |= set(map(int, re.findall(r"UR(\d+)", operands))) - written if op == "UIADD3" else set()
-        written |= {int(result), int(result) + (op == "ULDC")}
-    return found
 
 
 @pytest.mark.parametrize("is_avoided", [True, False])

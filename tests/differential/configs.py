@@ -1,0 +1,65 @@
+"""Chooses among a region's legal configs at random: first a form, so that rare ones get their turn."""
+
+import contextlib
+import random
+from dataclasses import replace
+from unittest import mock
+
+from dnnc.lowering.schedules import Config, ranked_configs
+from dnnc.runtime import executable
+from dnnc.runtime.devices import CPU, target_of
+from dnnc.tuning import session
+
+
+def form(config):
+    """The schedule, with the choices that change its loop nest and not only the sizes in it."""
+    is_recurrence, kind = config.schedule == "recurrence", type(config).__name__.lower()
+    traits = {
+        kind: kind in ("phased", "patch"),
+        "tiled": config.schedule == "pointwise" and len(config.lanes) == 3,
+        "unrolled": config.schedule in ("pointwise", "window") and max(config.unroll, default=1) > 1,
+        "resident": config.cluster > 0,
+        "cluster": config.cluster > 1,
+        "team" if is_recurrence else "split": config.pieces > 1 and not config.lag,
+        "scattered": config.split > 1,
+        "warpgroups": config.warpgroups,
+        "lagged": config.lag > 0,
+        "transposed": getattr(config, "is_transposed", False),
+        "packed": getattr(config, "packed", ()),
+        "capped": getattr(config, "registers", 0),
+    }
+    return " ".join([config.schedule, *(trait for trait, applies in traits.items() if applies)])
+
+
+class Chooser(session.Untuned):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+        self.chosen: list[Config] = []
+
+    def winner(self, region, sizes, device):
+        rng, forms = random.Random(f"{self.seed} {len(self.chosen)}"), {}
+        for config in ranked_configs(region) if self.seed else [self.guess(region)]:
+            forms.setdefault(form(config), []).append(config)
+        alike = rng.choice(list(forms.values()))
+        config = rng.choice(alike[: rng.choice([3, 20, len(alike)])])
+        # A lag is so many idle blocks, which take the interpreter a millisecond each.
+        self.chosen.append(replace(config, lag=min(config.lag, 2)) if device == CPU else config)
+        return self.chosen[-1]
+
+
+@contextlib.contextmanager
+def choosing(case):
+    """Gives a list that fills with the configs. An error inside gets them as a note."""
+
+    def smaller(device):
+        target = target_of(device)
+        return replace(target, multiprocessors=case.multiprocessors or target.multiprocessors)
+
+    chooser = Chooser(case.configs)
+    with mock.patch.object(session, "chooser", chooser), mock.patch.object(executable, "target_of", smaller):
+        try:
+            yield chooser.chosen
+        except Exception as error:
+            error.add_note(f"configs: {'; '.join(map(str, chooser.chosen))}")
+            raise
