@@ -93,8 +93,15 @@ class _Block:
         self.point = {columns.axis: self.column}
 
     def kernel(self) -> Kernel:
+        chunk = self.chunk
+
+        def side(is_inner: bool) -> None:
+            # Or else the builder would move an inner chunk's unmasked loads ahead of the branch.
+            self.chunk = self.builder.local(chunk, self.chunks)
+            self.run(is_inner)
+
         if self.must_wait:
-            self.builder.branch(self.chunks - 2 - self.chunk, self.run)
+            self.builder.branch(self.chunks - 2 - chunk, side)
         else:
             self.run(False)
         return self.builder.finish(f"{self.region.name}_parallel_scan", self.blocks, self.config.warps)

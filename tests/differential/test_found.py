@@ -1,0 +1,23 @@
+"""Faults that random cases found, each in its simplest form."""
+
+from support import DEVICE, check, inputs_for, program
+
+import dnnc
+from differential.memory import Memory
+from dnnc.lowering.schedules import Config
+
+
+def check_within_bounds(function):
+    memory, tensors = Memory(DEVICE), inputs_for(function)
+    for tensor in tensors:
+        memory.allow(tensor)
+    with memory.guarding():
+        check(function, *tensors)
+    memory.assert_untouched()
+
+
+def test_the_last_chunk_of_a_parallel_scan_reads_nothing_past_the_sequence(choose):
+    choose(lambda _: Config("parallel_scan", 1, (4, 16), (2, 1)))
+    cell = program("%x: f32[N, 8], %h: f32[N, 8]", "%y = mul(%h, 0.5) |> add(%x)").replace("@f", "@cell")
+    main = program("%x: f32[19, 2, 8], %h: f32[2, 8]", "%y = scan(@cell, inputs = [%x], state = [%h])")
+    check_within_bounds(dnnc.compile(dnnc.parse(cell + main)["f"]))
