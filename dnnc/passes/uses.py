@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dnnc.ir import expr
 from dnnc.ir.expr import Digit, Index, Shape, Size, has_digits, indices, is_nonnegative, of, product
-from dnnc.ir.graph import Blend, Dot, Node, Reduce
+from dnnc.ir.graph import Blend, Dot, Node, Reduce, Window
 from dnnc.ir.groups import Group
 from dnnc.ir.products import running_softmax
 
@@ -85,7 +85,7 @@ def visits_once(node: Node, use: Use, may_set_rows: bool) -> bool:
     group, axes = use.group, indices(*use.at)
     if not is_one_to_one(node, use.at) or group.scatters:
         return False
-    if group.sweep and isinstance(node, Reduce):
+    if group.sweep and isinstance(node, Reduce) and not isinstance(node, Window):
         return True
     if may_set_rows and axes <= set(group.axes):
         keep_only(use)
