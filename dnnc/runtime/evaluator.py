@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dnnc.ir import expr
-from dnnc.ir.dtypes import BOOL, F32, DType
+from dnnc.ir.dtypes import BOOL, F32, F64, DType
 from dnnc.ir.expr import Atom, Digit, Size, Symbol
 from dnnc.ir.graph import Const, Custom, Dot, Gather, Graph, Iota, Map, Node, Pick, Reduce, Scan, Scatter, View, axes_of
 from dnnc.ir.reductions import empty_state
@@ -52,6 +52,13 @@ def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
         return x.long().clamp(low, high)
     rounded = x.round().nan_to_num(0).clamp(min=low)
     return torch.where(rounded >= high, high, torch.where(rounded >= high, 0, rounded).long())
+
+
+def _to_odd(x: torch.Tensor) -> torch.Tensor:
+    """To 15 bits, the last of which is set if any was lost. PyTorch narrows through f32, which would round twice."""
+    mantissa, exponent = torch.frexp(x.detach())
+    odd = ((mantissa * 2**14).floor() + (mantissa * 2**14).ceil()) / 2**15
+    return torch.where(odd == mantissa, x, x + (torch.ldexp(odd, exponent) - x.detach()).nan_to_num(0, 0, 0))
 
 
 def _to_tf32(x: torch.Tensor) -> torch.Tensor:
@@ -102,6 +109,10 @@ class Evaluator:
                 return torch.full(shape, node.value, dtype=_exact(node.dtype), device=self.device)
             case Iota():
                 return self.index(node.value, node).expand(shape)
+            case Map(op="cast", operands=(source,)) if (
+                source.dtype is F64 and node.dtype.is_float and node.dtype.bits < 32
+            ):
+                return round_to(_to_odd(operands[0]), node.dtype)
             case Map(op="cast"):
                 return round_to(self.nudged(node.operands[0], operands[0]), node.dtype)
             case Map():

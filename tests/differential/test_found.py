@@ -1,11 +1,13 @@
 """Faults that random cases found, each in its simplest form."""
 
 import pytest
-from support import DEVICE, check, compiled, inputs_for, program
+import torch
+from support import DEVICE, check, compiled, inputs_for, program, tensor
 
 import dnnc
 from differential.memory import Memory
 from dnnc.lowering.schedules import Config
+from dnnc.runtime.evaluator import evaluate
 
 
 def check_within_bounds(function):
@@ -28,3 +30,10 @@ def test_the_last_chunk_of_a_parallel_scan_reads_nothing_past_the_sequence(choos
 def test_attention_to_the_result_of_a_window(operands):
     pooled = "%pooled = pool(%x, kind = max, kernel = [3, 1], padding = [1, 0]) "
     check(compiled("%x: f32[1, 2, 5, 8]", f"{pooled} %y = attention({operands})"))
+
+
+def test_the_evaluator_rounds_f64_to_f16_once():
+    function, tie = compiled("%x: f64[4]", "%y = reorder(%x) : f16"), 1 + 2**-11
+    x = tensor([tie + 2**-40, -tie - 2**-40, tie, 1e300], torch.float64)
+    (expected,) = evaluate(function.specialize([x], {})[0], [x], {})
+    assert expected.tolist() == function(x).tolist() == [1 + 2**-10, -1 - 2**-10, 1, float("inf")]
