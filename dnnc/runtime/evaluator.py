@@ -65,7 +65,8 @@ def _to_tf32(x: torch.Tensor) -> torch.Tensor:
     """Ties go away from zero, as on the GPU."""
     mantissa, exponent = torch.frexp(x.detach())
     rounded = (mantissa.abs() * 2**11 + 0.5).floor() * mantissa.sign()
-    return x + (torch.ldexp(rounded, exponent - 11) - x.detach()).nan_to_num(0)
+    rounded = torch.ldexp(rounded, exponent - 11)
+    return torch.where(rounded.abs() >= 2.0**128, rounded * math.inf, x + (rounded - x.detach()).nan_to_num(0))
 
 
 def _exact(dtype: DType) -> torch.dtype:
