@@ -96,7 +96,8 @@ def _quantized_product(a: Node, b: Node, left: Quantized, right: Quantized) -> N
     y = to_float(total) * (left.scale * right.scale)
 
     def gradient(dy: Node, _: Node, a: Node, b: Node) -> tuple[Node, Node]:
-        factors = (to_float(dy), transposed(to_float(b))), (transposed(to_float(a)), to_float(dy))
+        dy = cast(dy, F32)
+        factors = (dy, transposed(to_float(b))), (transposed(to_float(a)), dy)
         return sum_to(dot(*factors[0], is_gradient=True), a.shape), sum_to(dot(*factors[1], is_gradient=True), b.shape)
 
     return Custom(y.dtype, y.shape, (y, a, b), gradient)

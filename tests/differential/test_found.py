@@ -37,3 +37,11 @@ def test_the_evaluator_rounds_f64_to_f16_once():
     x = tensor([tie + 2**-40, -tie - 2**-40, tie, 1e300], torch.float64)
     (expected,) = evaluate(function.specialize([x], {})[0], [x], {})
     assert expected.tolist() == function(x).tolist() == [1 + 2**-10, -1 - 2**-10, 1, float("inf")]
+
+
+def test_a_quantized_product_takes_an_f64_cotangent():
+    body = "%a = dequantize(%p, %scale) %b = dequantize(%q, 0.5) %c = matmul(%a, %b) %y = add(%c, 1) : f64"
+    function = compiled("%p: s8[3, 4], %q: s8[4, 5], %scale: f32[]", body)
+    p, q, scale = inputs_for(function)
+    function(p, q, scale.requires_grad_()).sum().backward()
+    torch.testing.assert_close(scale.grad, (p.float() @ q.float()).sum() / 2)
