@@ -5,6 +5,7 @@ import faulthandler
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import traceback
 from collections import Counter
@@ -21,6 +22,7 @@ class Outcome(NamedTuple):
     program: str = ""
     forms: frozenset = frozenset()
     failure: str = ""
+    spoils_process: bool = False
 
 
 def run_case(number, options):
@@ -36,8 +38,9 @@ def run_case(number, options):
         faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
         try:
             chosen = (assemble if options.assemble else check)(case)
-        except Exception:
-            outcomes.append(Outcome(failure=f"{case}\n{traceback.format_exc(-4)}"))
+        except Exception as error:
+            may_have_faulted = torch.cuda.is_initialized() and not isinstance(error, AssertionError)
+            outcomes.append(Outcome(failure=f"{case}\n{traceback.format_exc(-4)}", spoils_process=may_have_faulted))
             if options.shrink:
                 raise
         else:
@@ -61,10 +64,10 @@ def work(numbers, options, deadline, outcomes):
         try:
             outcome = pool.submit(run_case, number, options).result()
         except BrokenProcessPool:
-            outcome = Outcome(failure="Its process crashed, or hung and was ended. CUDA")
+            outcome = Outcome(failure="Its process crashed, or hung and was ended.", spoils_process=True)
         if outcome.failure:
             print(f"case {number} FAILED\n{outcome.failure}", flush=True)
-        if "CUDA" in outcome.failure:
+        if outcome.spoils_process:
             pool = pool.shutdown()
         outcomes[number] = outcome
         if len(outcomes) % 100 == 0:
@@ -83,7 +86,8 @@ def main():
     parser.add_argument("--assemble", action="store_true", help="only compile large products, and check their SASS")
     options, outcomes, start = parser.parse_args(), {}, time.monotonic()
     numbers = iter(range(options.first, options.first + options.cases))
-    with ThreadPoolExecutor(options.processes) as threads:
+    with tempfile.TemporaryDirectory() as binaries, ThreadPoolExecutor(options.processes) as threads:
+        os.environ["TRITON_CACHE_DIR"] = binaries
         list(threads.map(lambda _: work(numbers, options, start + options.seconds, outcomes), range(options.processes)))
     failed = sorted(number for number, outcome in outcomes.items() if outcome.failure)
     for name, count in sorted(Counter(name for outcome in outcomes.values() for name in outcome.forms).items()):

@@ -1,19 +1,20 @@
-"""Compiles a case's kernels for sm_90 and reads their machine code, which needs no GPU."""
+"""Compiles a case's kernels and reads their machine code, which needs no GPU."""
 
 import re
 from pathlib import Path
 
 import torch
 from differential.configs import choosing
+from differential.tensors import trainable
 from triton.tools.disasm import get_sass
 
 import dnnc
 from dnnc.cli.options import Problem, empty
 from dnnc.ir import expr
-from dnnc.lowering.target import Target
 from dnnc.passes.differentiate import Derivative
+from dnnc.runtime import executable
 from dnnc.runtime.compiler import binary
-from dnnc.runtime.executable import Executable
+from dnnc.runtime.devices import CPU
 from dnnc.tuning import session
 
 _META = torch.device("meta")
@@ -33,18 +34,19 @@ def assemble(case):
     function, dims = dnnc.compile(dnnc.parse(str(case.program))), case.program.dims
     tensors = [empty(x, _META) for x in Problem(Path(), function, dims).stored_inputs()]
     graph, sizes = function.specialize(tensors, dims)
-    derivative = Derivative(graph, [at for at, x in enumerate(tensors) if x.is_floating_point() and x.itemsize > 1])
+    derivative = Derivative(graph, wanted := trainable(tensors))
     if case.call == "gradient" and derivative.differentiable:
-        graph = derivative.backward(derivative.differentiable, [None] * len(derivative._wanted))
+        graph = derivative.backward(derivative.differentiable, [None] * len(wanted))
         shapes = ([expr.evaluate(size, sizes) for size in x.shape] for x in graph.inputs)
         tensors = [
             torch.empty(shape, dtype=x.dtype.storage, device=_META)
             for x, shape in zip(graph.inputs, shapes, strict=True)
         ]
     with choosing(case) as chosen:
-        for launch in Executable(graph).plan(tensors, (), sizes, Target(), session.chooser).launches:
+        target = executable.target_of(CPU)
+        for launch in executable.Executable(graph).plan(tensors, (), sizes, target, session.chooser).launches:
             cubin, shared_bytes = binary(launch.kernel)
-            assert shared_bytes <= Target().shared_bytes, f"{launch.kernel} needs {shared_bytes} bytes of shared memory"
+            assert shared_bytes <= target.shared_bytes, f"{launch.kernel} needs {shared_bytes} bytes of shared memory"
             sass = get_sass(cubin)
             assert not ("GMMA" in sass and never_set(sass)), f"{launch.kernel} adds to a register that is never set"
     return chosen

@@ -50,6 +50,8 @@ class Case:
     """Seeds the choice among the legal configs. At 0 they are the defaults."""
     multiprocessors: int | None
     """Fewer than the GPU has give small tensors the forms that large ones get."""
+    variant: str
+    """The kernels may be those for sm_80, for 64-bit offsets, or for named dims of up to four times the size."""
     is_special: bool
     call: str
 
@@ -83,7 +85,7 @@ def cases(draw, is_large=False):
     latest = first_value(draft, sizes)
     if draft.sometimes(3):
         with contextlib.suppress(Unfit):
-            latest = draft.pick([steps.unary, steps.binary])(draft, latest)
+            latest = draft.pick(steps.SHAPE_KEEPING)(draft, latest)
     for _ in range(draft.pick([1, 2] if is_large else [1, 2, 3] if sizes else [1, 2, 3, 4, 5, 6])):
         for _ in range(3):
             with contextlib.suppress(Unfit):
@@ -100,6 +102,7 @@ def cases(draw, is_large=False):
         strides=draft.pick(range(99)) * draft.sometimes(2),
         configs=draft.pick(range(99)) * bool(draft.pick(range(6))),
         multiprocessors=draft.pick([None, 6, 20]),
+        variant=draft.pick(["plain"] * 4 + ["sm_80", "wide", "general", "general"]),
         is_special=draft.sometimes(4),
         call=draft.pick(["plain", "unfused", "out", "bound", "gradient", "gradient", "gradient"]),
     )

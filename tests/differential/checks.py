@@ -8,7 +8,7 @@ from differential.configs import choosing
 from differential.envelope import Noisy, assert_among
 from differential.meaning import Unrounded, meaning, statement_by_statement
 from differential.memory import Memory
-from differential.tensors import Tensors
+from differential.tensors import Tensors, trainable
 from support import DEVICE
 
 import dnnc
@@ -83,7 +83,7 @@ class Call:
         return self.plain()
 
     def gradient(self):
-        floats = [at for at, x in enumerate(self.inputs) if x.is_floating_point() and x.itemsize > 1]
+        floats = trainable(self.inputs)
         wanted = [at for at in floats if self.tensors.choice([True, True, True, False])] or floats
         derivative = Derivative(self.graph, wanted)
         results = self.function.run([x.requires_grad_(at in wanted) for at, x in enumerate(self.inputs)])

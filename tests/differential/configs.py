@@ -5,7 +5,9 @@ import random
 from dataclasses import replace
 from unittest import mock
 
+from dnnc.lowering import builder
 from dnnc.lowering.schedules import Config, ranked_configs
+from dnnc.lowering.target import Buckets
 from dnnc.runtime import executable
 from dnnc.runtime.devices import CPU, target_of
 from dnnc.tuning import session
@@ -52,12 +54,23 @@ class Chooser(session.Untuned):
 def choosing(case):
     """Gives a list that fills with the configs. An error inside gets them as a note."""
 
-    def smaller(device):
-        target = target_of(device)
-        return replace(target, multiprocessors=case.multiprocessors or target.multiprocessors)
+    def target(device):
+        own = target_of(device)
+        own = replace(own, multiprocessors=case.multiprocessors or own.multiprocessors)
+        is_older = case.variant == "sm_80" and device == CPU
+        return replace(own, capability=80, shared_bytes=163 << 10) if is_older else own
 
-    chooser = Chooser(case.configs)
-    with mock.patch.object(session, "chooser", chooser), mock.patch.object(executable, "target_of", smaller):
+    def buckets(sizes, batches, stock=Buckets.of):
+        return stock(
+            {symbol: size * (4 if case.variant == "general" else 1) for symbol, size in sizes.items()}, batches
+        )
+
+    with (
+        mock.patch.object(session, "chooser", Chooser(case.configs)) as chooser,
+        mock.patch.object(executable, "target_of", target),
+        mock.patch.object(Buckets, "of", buckets),
+        mock.patch.object(builder, "_NARROW_LIMIT", 0 if case.variant == "wide" else builder._NARROW_LIMIT),
+    ):
         try:
             yield chooser.chosen
         except Exception as error:

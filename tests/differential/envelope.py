@@ -97,6 +97,7 @@ class Noisy(Evaluator):
     def _map(self, node, operands, y):
         x, size = operands[0].double(), y.abs()
         if node.dtype not in _NOISE:
+            y = self._maybe((y == 0) & (x != 0), -y, y)
             return self._moved(node, y, size, self.cell_noise) if self.cell_noise else y
         if node.op in _EXACT:
             return y if node.op in ("select", "abs") else self._any_zero(y)

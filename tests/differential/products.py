@@ -3,11 +3,20 @@
 import math
 
 from differential.programs import Unfit, options
-from differential.steps import companion, geometry, post_ops, quantization
+from differential.steps import SHAPE_KEEPING, companion, geometry, post_ops, quantization
 
 
 def fpmath(draft):
     return draft.pick([None, None, None, "tf32", "tf32", "bf16", "f16"])
+
+
+def factor(draft, shape, dtype, spread=1):
+    """Mostly a parameter; else an earlier value, or one that a kernel would have to compute on the way."""
+    if (earlier := [x for x in draft.values if x.shape == shape and x.dtype.is_float]) and draft.sometimes(3):
+        return draft.pick(earlier)
+    x = draft.parameter(shape, dtype, spread)
+    y = draft.pick(SHAPE_KEEPING)(draft, x) if draft.sometimes(4) else x
+    return y if y.shape == shape and y.dtype.is_float else x
 
 
 def factors(draft, x, shape, depth):
@@ -15,7 +24,7 @@ def factors(draft, x, shape, depth):
     kind = draft.pick(["floats"] * 4 + ["weights", "both", "integers"])
     if kind == "floats":
         dtype = str(x.dtype) if x.dtype.is_float and not draft.sometimes(5) else None
-        return x, draft.parameter(shape, dtype, round(depth**-0.5, 3))
+        return x, factor(draft, shape, dtype, round(depth**-0.5, 3))
     dtype = draft.pick(["s8", "u8", *["s4", "u4"] * (shape[-1] % 2 == 0), *["f8_e4m3"] * (kind == "weights")])
     w = draft.parameter(shape, dtype)
     if kind != "integers":
@@ -66,7 +75,7 @@ def attention(draft, x):
     most = min(4 * draft.most_elements / (batch * heads * max(depth, length / 2)), draft.most_elements / 16)
     keys = length if draft.sometimes(3) else draft.size(max(most, 1))
     width = draft.size(64) if draft.sometimes(3) else depth
-    k, v = (draft.parameter([batch, groups, keys, size], str(q.dtype)) for size in (depth, width))
+    k, v = (factor(draft, [batch, groups, keys, size], str(q.dtype)) for size in (depth, width))
     scores = [batch, heads, length, keys]
     mask = draft.parameter(draft.broadcasting_to(scores), kind=draft.pick([1, "mask"])) if draft.sometimes(2) else None
     if groups in (1, heads) and draft.sometimes(2):

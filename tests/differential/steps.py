@@ -186,3 +186,6 @@ def draw_at_random(draft, x):
 def add_positions(draft, x):
     positions = f"iota(shape = {draft.spelt(x.shape)}, axis = {axis_of(draft, x)})"
     return draft.statement(f"{positions} |> mul(0.01) |> add({x})")
+
+
+SHAPE_KEEPING = (unary, binary, unary, binary, softmax, lrn, norm, quantize, draw_at_random)

@@ -9,6 +9,10 @@ from dnnc.cli.options import fill
 from dnnc.runtime.checking import random_values
 
 
+def trainable(tensors):
+    return [at for at, x in enumerate(tensors) if x.is_floating_point() and x.itemsize > 1]
+
+
 class Tensors:
     def __init__(self, case, memory):
         self.memory, self.is_special = memory, case.is_special
@@ -42,13 +46,13 @@ class Tensors:
         if kind == "mask":
             return torch.where(uniform < 0.3, self.choice([-math.inf, -1e4]), 0)
         values = kind * torch.randn(shape, generator=self.generator, dtype=torch.float64)
+        if self.choice(range(6)) == 0:  # for ties
+            values = (values * 2 / kind).round() * kind / 2
         if not self.is_special or self.choice([True, False, False]):
             return values
         limits = torch.finfo(dtype.storage)
         if self.choice([True, False, False, False]):
-            return self.choice([values + 300, values * 60, values.round(), values * limits.tiny]).clamp(
-                limits.min, limits.max
-            )
+            return self.choice([values + 300, values * 60, values * limits.tiny]).clamp(limits.min, limits.max)
         specials = [math.nan, math.inf, -math.inf, -0.0, 0.0, limits.max, limits.min, limits.max**0.6, limits.tiny / 4]
         some = torch.tensor([self.choice(specials) for _ in range(3)], dtype=torch.float64)
         share = self.choice([0.5, 0.05, 2 / values.numel(), 2 / values.numel()])

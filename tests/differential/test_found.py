@@ -2,18 +2,18 @@
 
 import pytest
 import torch
+from differential.memory import Memory
 from support import DEVICE, check, compiled, inputs_for, program, tensor
 
 import dnnc
-from differential.memory import Memory
 from dnnc.lowering.schedules import Config
 from dnnc.runtime.evaluator import evaluate
 
 
 def check_within_bounds(function):
     memory, tensors = Memory(DEVICE), inputs_for(function)
-    for tensor in tensors:
-        memory.allow(tensor)
+    for x in tensors:
+        memory.allow(x)
     with memory.guarding():
         check(function, *tensors)
     memory.assert_untouched()
