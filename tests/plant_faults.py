@@ -55,8 +55,19 @@ FAULTS = {
 }
 
 
-def plant(name):
-    """The line on which the tests report their first failure, if they have one."""
+def first_failure(root, tests):
+    """Its id and its message, if there is one."""
+    command, environment = (
+        [sys.executable, "-m", "pytest", "-xq", "--tb=no", tests],
+        {"PYTHONPATH": str(root), "COLUMNS": "300"},
+    )
+    run = subprocess.run(command, cwd=root, env=os.environ | environment, capture_output=True, text=True)
+    failure = re.search(r"^FAILED (\S+)(.*)", run.stdout, re.MULTILINE)
+    assert failure or run.returncode == 0, run.stdout + run.stderr
+    return failure and failure.groups()
+
+
+def is_caught(name):
     file, right, wrong = FAULTS[name]
     with tempfile.TemporaryDirectory() as folder:
         for part in ("dnnc", "tests"):
@@ -64,19 +75,10 @@ def plant(name):
         shutil.copy(ROOT / "pyproject.toml", folder)
         planted = Path(folder, "dnnc", file)
         planted.write_text(planted.read_text().replace(right, wrong))
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-xq",
-            "--tb=line",
-            "tests/differential/test_random_programs.py::test_case",
-        ]
-        environment = os.environ | {"PYTHONPATH": folder, "COLUMNS": "200"}
-        tests = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-    caught = re.search(r"^FAILED .*::(.*)", tests.stdout, re.MULTILINE)
-    print(f"{name}: {f'caught by {caught[1]}' if caught else f'NOT CAUGHT: {tests.stdout[-200:]}'}", flush=True)
-    return caught
+        failure = first_failure(folder, "tests/differential/test_random_programs.py::test_case")
+    assert not (failure and first_failure(ROOT, failure[0])), f"{failure[0]} fails without any fault"
+    print(f"{name}: {'caught by ' + ''.join(failure).split('::')[1] if failure else 'NOT CAUGHT'}", flush=True)
+    return bool(failure)
 
 
 if __name__ == "__main__":
@@ -86,4 +88,4 @@ if __name__ == "__main__":
     options = parser.parse_args()
     names = [name for name in FAULTS if any(word in name for word in options.words or [""])]
     with ThreadPoolExecutor(options.processes) as threads:
-        sys.exit(not all(list(threads.map(plant, names))))
+        sys.exit(not all(list(threads.map(is_caught, names))))

@@ -12,6 +12,8 @@ from dnnc.runtime import executable
 from dnnc.runtime.devices import CPU, target_of
 from dnnc.tuning import session
 
+_MOST_INTERPRETED_PIECES = 24
+
 
 def form(config):
     """The schedule, with the choices that change its loop nest and not only the sizes in it."""
@@ -41,7 +43,9 @@ class Chooser(session.Untuned):
 
     def winner(self, region, sizes, device):
         rng, forms = random.Random(f"{self.seed} {len(self.chosen)}"), {}
-        for config in ranked_configs(region) if self.seed else [self.guess(region)]:
+        legal = ranked_configs(region) if self.seed else [self.guess(region)]
+        # Each piece of a split row may merge all the others, which takes the interpreter minutes.
+        for config in [x for x in legal if device != CPU or x.pieces <= _MOST_INTERPRETED_PIECES] or legal:
             forms.setdefault(form(config), []).append(config)
         alike = rng.choice(list(forms.values()))
         config = rng.choice(alike[: rng.choice([3, 20, len(alike)])])

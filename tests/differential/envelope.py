@@ -101,7 +101,7 @@ class Noisy(Evaluator):
             return self._moved(node, y, size, self.cell_noise) if self.cell_noise else y
         if node.op in _EXACT:
             return y if node.op in ("select", "abs") else self._any_zero(y)
-        if node.op == "mul" and any(isinstance(factor, View) and factor.guards for factor in node.operands):
+        if node.op == "mul" and any(map(_is_padded, node.operands)):
             y = self._maybe((x == 0) | (operands[1] == 0), 0, y)  # padding may be skipped
         if node.op in _CORRECTLY_ROUNDED and not (self.cell_noise and node.op in ("div", "sqrt")):
             is_exact = y.float() == y if node.dtype is F32 else torch.tensor(node.op == "cast")
@@ -171,6 +171,11 @@ class Noisy(Evaluator):
 
     def _uniform(self, like):
         return torch.rand(like.shape, generator=self.generator, dtype=torch.float64)
+
+
+def _is_padded(node):
+    is_passed_on = isinstance(node, View) or (isinstance(node, Map) and node.op == "cast")
+    return is_passed_on and (getattr(node, "guards", ()) or _is_padded(node.operands[0]))
 
 
 def _coarseness(node):

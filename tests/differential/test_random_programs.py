@@ -5,8 +5,8 @@ import re
 import pytest
 from differential.cases import for_case
 from differential.checks import check
-
 from differential.steps import UNARY
+
 from dnnc.primitives import PRIMITIVES
 
 QUICK_CASES = 300
