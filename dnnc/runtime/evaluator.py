@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dnnc.ir import expr
-from dnnc.ir.dtypes import BOOL, F32, DType
+from dnnc.ir.dtypes import BOOL, F32, F64, DType
 from dnnc.ir.expr import Atom, Digit, Size, Symbol
 from dnnc.ir.graph import Const, Custom, Dot, Gather, Graph, Iota, Map, Node, Pick, Reduce, Scan, Scatter, View, axes_of
 from dnnc.ir.reductions import empty_state
@@ -38,8 +38,7 @@ def evaluate(
     """
     devices = [tensor.device for tensor in tensors]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-    inputs = [tensor.to(device).to(_exact(x.dtype)) for x, tensor in zip(graph.inputs, tensors, strict=True)]
-    return _Evaluator(sizes, device, in_f32, nudge).run(graph, inputs)
+    return Evaluator(sizes, device, in_f32, nudge)(graph, tensors)
 
 
 def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
@@ -55,20 +54,34 @@ def round_to(x: torch.Tensor, dtype: DType) -> torch.Tensor:
     return torch.where(rounded >= high, high, torch.where(rounded >= high, 0, rounded).long())
 
 
+def _to_odd(x: torch.Tensor) -> torch.Tensor:
+    """To 15 bits, the last of which is set if any was lost. PyTorch narrows through f32, which would round twice."""
+    mantissa, exponent = torch.frexp(x.detach())
+    odd = ((mantissa * 2**14).floor() + (mantissa * 2**14).ceil()) / 2**15
+    return torch.where(odd == mantissa, x, x + (torch.ldexp(odd, exponent) - x.detach()).nan_to_num(0, 0, 0))
+
+
 def _to_tf32(x: torch.Tensor) -> torch.Tensor:
     """Ties go away from zero, as on the GPU."""
     mantissa, exponent = torch.frexp(x.detach())
     rounded = (mantissa.abs() * 2**11 + 0.5).floor() * mantissa.sign()
-    return x + (torch.ldexp(rounded, exponent - 11) - x.detach()).nan_to_num(0)
+    rounded = torch.ldexp(rounded, exponent - 11)
+    return torch.where(rounded.abs() >= 2.0**128, rounded * math.inf, x + (rounded - x.detach()).nan_to_num(0))
 
 
 def _exact(dtype: DType) -> torch.dtype:
     return torch.float64 if dtype.is_float else torch.bool if dtype is BOOL else torch.int64
 
 
-class _Evaluator:
-    def __init__(self, sizes: Mapping[Symbol, int], device: torch.device, in_f32: bool, nudge: float) -> None:
+class Evaluator:
+    def __init__(
+        self, sizes: Mapping[Symbol, int], device: torch.device, in_f32: bool = False, nudge: float = 0
+    ) -> None:
         self.sizes, self.device, self.in_f32, self.nudge = sizes, device, in_f32, nudge
+
+    def __call__(self, graph: Graph, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = zip(graph.inputs, tensors, strict=True)
+        return self.run(graph, [tensor.to(self.device).to(_exact(x.dtype)) for x, tensor in pairs])
 
     def nudged(self, node: Node, x: torch.Tensor) -> torch.Tensor:
         if not self.nudge or node.dtype is not F32:
@@ -97,6 +110,10 @@ class _Evaluator:
                 return torch.full(shape, node.value, dtype=_exact(node.dtype), device=self.device)
             case Iota():
                 return self.index(node.value, node).expand(shape)
+            case Map(op="cast", operands=(source,)) if (
+                source.dtype is F64 and node.dtype.is_float and node.dtype.bits < 32
+            ):
+                return round_to(_to_odd(operands[0]), node.dtype)
             case Map(op="cast"):
                 return round_to(self.nudged(node.operands[0], operands[0]), node.dtype)
             case Map():

@@ -1,0 +1,47 @@
+"""Faults that random cases found, each in its simplest form."""
+
+import pytest
+import torch
+from differential.memory import Memory
+from support import DEVICE, check, compiled, inputs_for, program, tensor
+
+import dnnc
+from dnnc.lowering.schedules import Config
+from dnnc.runtime.evaluator import evaluate
+
+
+def check_within_bounds(function):
+    memory, tensors = Memory(DEVICE), inputs_for(function)
+    for x in tensors:
+        memory.allow(x)
+    with memory.guarding():
+        check(function, *tensors)
+    memory.assert_untouched()
+
+
+def test_the_last_chunk_of_a_parallel_scan_reads_nothing_past_the_sequence(choose):
+    choose(lambda _: Config("parallel_scan", 1, (4, 16), (2, 1)))
+    cell = program("%x: f32[N, 8], %h: f32[N, 8]", "%y = mul(%h, 0.5) |> add(%x)").replace("@f", "@cell")
+    main = program("%x: f32[19, 2, 8], %h: f32[2, 8]", "%y = scan(@cell, inputs = [%x], state = [%h])")
+    check_within_bounds(dnnc.compile(dnnc.parse(cell + main)["f"]))
+
+
+@pytest.mark.parametrize("operands", ["%pooled, %x, %x", "%x, %pooled, %x", "%x, %x, %pooled"])
+def test_attention_to_the_result_of_a_window(operands):
+    pooled = "%pooled = pool(%x, kind = max, kernel = [3, 1], padding = [1, 0]) "
+    check(compiled("%x: f32[1, 2, 5, 8]", f"{pooled} %y = attention({operands})"))
+
+
+def test_the_evaluator_rounds_f64_to_f16_once():
+    function, tie = compiled("%x: f64[4]", "%y = reorder(%x) : f16"), 1 + 2**-11
+    x = tensor([tie + 2**-40, -tie - 2**-40, tie, 1e300], torch.float64)
+    (expected,) = evaluate(function.specialize([x], {})[0], [x], {})
+    assert expected.tolist() == function(x).tolist() == [1 + 2**-10, -1 - 2**-10, 1, float("inf")]
+
+
+def test_a_quantized_product_takes_an_f64_cotangent():
+    body = "%a = dequantize(%p, %scale) %b = dequantize(%q, 0.5) %c = matmul(%a, %b) %y = add(%c, 1) : f64"
+    function = compiled("%p: s8[3, 4], %q: s8[4, 5], %scale: f32[]", body)
+    p, q, scale = inputs_for(function)
+    function(p, q, scale.requires_grad_()).sum().backward()
+    torch.testing.assert_close(scale.grad, (p.float() @ q.float()).sum() / 2)
