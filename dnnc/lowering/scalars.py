@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dnnc.ir.dtypes import BOOL, F32, F64, S32, S64, DType
+from dnnc.ir.dtypes import BOOL, F8_E5M2, F32, F64, S32, S64, DType
 from dnnc.lowering.builder import Builder
 from dnnc.lowering.kernel import Literal, Operand
 
@@ -29,6 +29,9 @@ def masked(builder: Builder, mask: Operand | None, x: Operand, otherwise: float,
     """A choice among a type's own values needs no rounding."""
     if mask is None or x.dtype.bits >= 16:
         return builder.select(mask, x, otherwise, name)
+    if x.dtype is F8_E5M2:  # on the way back from f32, its infinities would saturate
+        fill = convert(builder, Literal.of(otherwise, F32), x.dtype)
+        return builder.apply("select", mask, x, fill, dtype=x.dtype, name=name or "masked")
     wide = builder.select(mask, convert(builder, x, x.dtype.arithmetic), otherwise, name)
     return builder.apply("cast", wide, dtype=x.dtype, name=name or "masked")
 

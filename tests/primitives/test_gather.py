@@ -59,6 +59,11 @@ def test_types_and_layouts(x):
     check(compiled(f"%x: {x}, %index: u8[1, K]", "%y = gather(%x, %index, axis = 1)"), N=3, K=12)
 
 
+def test_the_infinities_of_f8_e5m2_are_gathered():
+    x = tensor([INF, 1, -INF]).to(torch.float8_e5m2)
+    assert_same(ops.gather(x, tensor([2, 0, 9], torch.int32), 0).float(), [-INF, INF, 0])
+
+
 def test_in_place():
     x = torch.arange(5000.0, device=DEVICE)
     expected = x.flip(0)
