@@ -8,6 +8,7 @@ sample does that in any case. Problems with the same function and strides are co
 """
 
 import argparse
+import gc
 import itertools
 import math
 import multiprocessing
@@ -31,8 +32,22 @@ from dnnc.display import print_table
 from dnnc.frontends import benchdnn
 from dnnc.lowering.target import Target
 from dnnc.runtime.devices import default_device
+from dnnc.tuning import session
 
 PASSED, INVALID = "", "invalid, and skipped by benchdnn too: "
+
+
+class Remembering(session.Untuned):
+    """Most of a problem's groups are also in its neighbours, and ranking their configs is much of the work."""
+
+    def __init__(self):
+        super().__init__()
+        self.guesses = {}
+
+    def guess(self, region):
+        if (key := (region.fingerprint, region.target)) not in self.guesses:
+            self.guesses[key] = super().guess(region)
+        return self.guesses[key]
 
 
 def cause_of(error):
@@ -62,9 +77,13 @@ def checks(seed, problem):
     try:
         ours, device = replayed(problem), default_device()
         results = run_once(ours, ours.random_inputs(device, seed), device, check=True)["results"]
+        missed = (x for x in results if not x["passed"])
+        cause = ", ".join(f"{x['name']} is off by {float(x['error']):.3g} tolerances" for x in missed)
     except Exception as error:
-        return cause_of(error)
-    return ", ".join(f"{x['name']} is off by {float(x['error']):.3g} tolerances" for x in results if not x["passed"])
+        cause = cause_of(error)
+    if cause:  # at once, in case the run is cut short
+        print(f"failed: {problem}: {cause}", file=sys.stderr, flush=True)
+    return cause
 
 
 def elements(problem):
@@ -120,6 +139,8 @@ def main():
 
     # The workers are forked before anything here touches the GPU.
     torch.set_num_threads(1)
+    gc.freeze()
+    session.chooser = Remembering()
     is_met, start = True, time.perf_counter()
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("fork")) as pool:
         if chosen := order[: given.compile]:
