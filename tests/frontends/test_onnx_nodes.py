@@ -6,7 +6,11 @@ import runpy
 from collections import defaultdict
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from support import ROOT
 
 import dnnc
@@ -31,13 +35,17 @@ def test_node(case):
     script.check(case)
 
 
-@pytest.mark.parametrize("cause", script.REFUSED)
-def test_what_is_not_passed_is_refused(cause):
-    cases = [case for case in CASES if script.obstacle(case) == cause]
-    assert cases
-    for case in cases:
-        with pytest.raises(dnnc.Error, match=r"only for inference|always saturates"):
-            script.check(case)
+def test_the_reference_misses_the_f16_attention_too_once_its_softmax_is_exact():
+    class Softmax(OpRun):
+        def _run(self, x, axis):
+            return (torch.tensor(x).double().softmax(axis).numpy().astype(x.dtype),)
+
+    (case,) = (case for case in script.cases() if case.name == "test_attention_4d_causal_fp16_expanded")
+    ((inputs, (expected,)),) = case.data_sets
+    feed = dict(zip("QKV", inputs, strict=True))
+    (exact,) = ReferenceEvaluator(case.model, new_ops=[Softmax]).run(None, feed)
+    assert (~np.isclose(exact.astype(float), expected, case.rtol, case.atol)).sum() == 2
+    np.testing.assert_array_max_ulp(dnnc.onnx.Backend.run_model(case.model, feed)[0], exact, 1)
 
 
 def test_the_docs_list_the_ops():

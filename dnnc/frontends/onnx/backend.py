@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ class Prepared(base.BackendRep):
         self._inputs = {x.name: x.type.tensor_type.elem_type for x in models.inputs_of(self._model.graph)}
         self._outputs = base.namedtupledict("Outputs", [x.name for x in model.graph.output])
         self._folded: set[str] = set()
-        self._needs_sizes = False
+        self._needs_sizes, self._runs = False, itertools.count()
         self._functions: dict[Hashable, _Imported] = {}
         with contextlib.suppress(Unfolded):
             self._import({})
@@ -45,10 +46,20 @@ class Prepared(base.BackendRep):
         """From arrays, in the inputs' order or by name, to arrays."""
         arrays = self._by_name(inputs)
         function, types = self._function(arrays)
-        given = [tensors.to_torch(arrays[p.name.text], p.type.dtype) for p in function.parameters if p.type.dtype]
+        given = [
+            tensors.to_torch(arrays[p.name.text], p.type.dtype) if p.name.text in arrays else self._next_seed()
+            for p in function.parameters
+            if p.type.dtype
+        ]
         with interpret() if self._device == CPU else torch.cuda.device(self._device):
             results = function.run([x.to(self._device) for x in given])
         return self._outputs(*map(tensors.to_numpy, results, types))
+
+    def _next_seed(self) -> torch.Tensor:
+        """Each run draws anew. A model that states its seeds repeats its runs when it is prepared again."""
+        nodes = (node for node in models.nodes_of(self._model.graph) if node.op_type == "Dropout")
+        is_seeded = any(attribute.name == "seed" for node in nodes for attribute in node.attribute)
+        return torch.tensor(next(self._runs)) if is_seeded else torch.randint(2**62, ())
 
     def _by_name(self, inputs: Any) -> Arrays:
         if not isinstance(inputs, Mapping):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from dnnc.errors import Location
 from dnnc.frontends.onnx import tensors
 from dnnc.frontends.onnx.folding import Folder, Unfolded
 from dnnc.frontends.onnx.values import Operand, Value
-from dnnc.ir.dtypes import S32, DType
+from dnnc.ir.dtypes import S32, S64, DType
 from dnnc.ir.expr import Expr, Shape, Size, Symbol, Unresolved, of, only_atom, symbols
 from dnnc.ir.graph import Input
 from dnnc.ir.program import Argument, Call, Function, FunctionName, Module, Parameter, Statement, Type, ValueName, Word
@@ -65,6 +67,7 @@ class Builder:
         self._parameters: dict[Value, Input] = {}
         self._assumptions: dict[Size, Value] = {}
         self._counter = itertools.count()
+        self._draws = itertools.count()
 
     def input(self, name: str, dtype: DType, shape: Shape) -> Value:
         self._scope.dims |= {symbol.name: of(symbol) for symbol in symbols(*shape)}
@@ -79,6 +82,15 @@ class Builder:
 
     def full(self, number: Operand, dtype: DType, shape: Sequence[Size] = ()) -> Value:
         return self.op("broadcast", number, shape=tuple(shape), dtype=dtype)
+
+    def random(self, like: Value, seed: int | None) -> Value:
+        """A draw for each element. A function keeps no state, so it takes a seed of the call's as its last input."""
+        return self._seed.op("random", like=like, stream=zlib.crc32(f"{seed} {next(self._draws)}".encode()) >> 1)
+
+    @cached_property
+    def _seed(self) -> Value:
+        names = ("seed" + "_" * n for n in itertools.count())
+        return self.input(next(name for name in names if name not in self._reserved), S64, ())
 
     def op(self, op: str, /, *operands: Operand | None, **named: Any) -> Value:
         return self.results(op, 1, *operands, **named)[0]

@@ -52,7 +52,7 @@ def supported(model: ModelProto) -> ModelProto:
     """The model without functions of its own and without the oldest ops; or one error for all that dnnc lacks."""
     if not model.graph.output:
         raise Error("it is not an ONNX model with outputs")
-    if opset_of(model) < _FIRST_OPSET and any(n.op_type == "PRelu" for g in _graphs(model.graph) for n in g.node):
+    if opset_of(model) < _FIRST_OPSET and any(n.op_type == "PRelu" for n in nodes_of(model.graph)):
         raise Error(f"before opset {_FIRST_OPSET}, PRelu does not say along which dim its slopes lie")
     try:
         model = onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
@@ -67,8 +67,7 @@ def supported(model: ModelProto) -> ModelProto:
 
 
 def missing_ops(graph: GraphProto) -> list[str]:
-    nodes = (node for inner in _graphs(graph) for node in inner.node)
-    names = {node.op_type if node.domain in DOMAINS else f"{node.domain}.{node.op_type}" for node in nodes}
+    names = {node.op_type if node.domain in DOMAINS else f"{node.domain}.{node.op_type}" for node in nodes_of(graph)}
     return sorted(name if str(name).isidentifier() else repr(name) for name in names - RULES.keys())
 
 
@@ -77,6 +76,11 @@ def missing_types(graph: GraphProto) -> list[str]:
     kinds = {kind.removesuffix("_type") for x in types if (kind := x.WhichOneof("value")) not in (None, "tensor_type")}
     codes = {x.tensor_type.elem_type for x in types} | {x.data_type for g in _graphs(graph) for x in g.initializer}
     return sorted(kinds | set(map(type_name, codes - {0, *DTYPES})))
+
+
+def nodes_of(graph: GraphProto) -> Iterator[onnx.NodeProto]:
+    """With those of the graphs inside it."""
+    return (node for inner in _graphs(graph) for node in inner.node)
 
 
 def _graphs(graph: GraphProto) -> Iterator[GraphProto]:

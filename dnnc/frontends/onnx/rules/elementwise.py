@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from dnnc.errors import Error
-from dnnc.frontends.onnx.constants import Constant, elements
+from dnnc.frontends.onnx.constants import number
 from dnnc.frontends.onnx.rules.table import RULES, Rule, choice, rule_for
 from dnnc.frontends.onnx.values import Operand, Value, pointwise
 from dnnc.ir.dtypes import BOOL, F64, DType
@@ -113,7 +112,12 @@ RULES |= {
 
 
 @rule_for("Dropout")
-def _dropout(x: Value, ratio: Constant | None = 0.5, training: Value | None = None, seed: int = 0) -> list[Value]:
-    if training is not None and all(elements(training)) and (ratio is None or any(elements(ratio))):
-        raise Error("dnnc takes it only for inference, since a model has no input to seed it with")
-    return [x, x.builder.full(1, BOOL, x.shape)]
+def _dropout(
+    x: Value, ratio: Value | float | None = None, training: Value | None = None, seed: int | None = None
+) -> list[Value]:
+    """The mask is that of dnnc's `dropout`, which takes only a number for the ratio."""
+    if training is None or number(training) == 0 or (ratio is not None and number(ratio) == 0):
+        return [x, x.builder.full(1, BOOL, x.shape)]
+    share = training.reshape() * (ratio.reshape() if isinstance(ratio, Value) else 0.5)
+    is_kept = x.builder.random(x, seed).op("ge", share, dtype=BOOL)
+    return [is_kept.select(x * (1 / (1 - share)), 0), is_kept]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
-from dnnc.errors import Error
+import numpy as np
+
 from dnnc.frontends.onnx.constants import number
+from dnnc.frontends.onnx.rules.moves import take
 from dnnc.frontends.onnx.rules.table import RULES, Rule, rule_for
+from dnnc.frontends.onnx.tensors import numpy_dtype
 from dnnc.frontends.onnx.values import Operand, Value, broadcastable, pointwise
 from dnnc.ir.dtypes import BOOL, F8_E4M3, F8_E5M2, F64, S32, S64, DType
 
@@ -94,7 +97,12 @@ def _cast(
 
 
 def unsaturated(x: Value, dtype: DType) -> Value:
-    """What `dtype` rounds to NaN where `x` is too large for it."""
-    if dtype is F8_E5M2:
-        raise Error("dnnc's f8_e5m2 always saturates, so it cannot honour saturate = 0")
-    return (abs(x) > 464).select(math.nan, x) if dtype is F8_E4M3 else x
+    """Where `x` is too large for an 8-bit float: infinity if that has one, and else NaN."""
+    if dtype is not F8_E5M2:
+        return (abs(x) > 464).select(math.nan, x) if dtype is F8_E4M3 else x
+    # Each rounding to it saturates, so the result is read by its code from a table of all values.
+    size = abs(x.to(dtype))
+    binade = (size.clamp(2.0**-14, math.inf).op("log") / math.log(2)).op("floor")
+    code = (binade + 14) * 4 + size * ((2 - binade) * math.log(2)).op("exp")
+    code = x.equals(x).select((abs(x) < 61440).select(code, 124), 127) + ((x + 1.0 / x) < 0) * 128
+    return take(x.builder.weight(np.arange(256, dtype=np.uint8).view(numpy_dtype(dtype)), dtype), 0, code.to(S32))
