@@ -117,6 +117,15 @@ def test_a_size_that_is_divided_is_taken_to_be_large_and_the_call_checks_it(tmp_
     np.testing.assert_array_equal(dnnc.onnx.Backend.run_model(proto, short).y, short[:-1])
 
 
+def test_a_branch_on_a_size_does_not_fix_that_size(tmp_path):
+    squeezed, kept = "a () => (p) {p = Squeeze(x, zero)}", "b () => (q) {q = Identity(x)}"
+    nodes = f"n = Shape<end = 1>(x)  c = Equal(n, one)  y = If<then_branch = {squeezed}, else_branch = {kept}>(c)"
+    proto = model(f"(float[B, 3] x) => (y) {{{nodes}}}", zero=[0], one=[1])
+    assert_like_onnxruntime(saved(tmp_path, proto), normal(2, 3), normal(5, 3))
+    prepared = dnnc.onnx.Backend.prepare(proto)
+    assert [prepared.run(normal(batch, 3)).y.shape for batch in (1, 2)] == [(3,), (2, 3)]
+
+
 def test_functions_without_a_primitive_keep_their_digits(tmp_path):
     ops = {"Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh}
     ops |= {"Atan": np.arctan, "Asin": np.arcsin, "Acos": np.arccos, "Tan": np.tan}

@@ -11,7 +11,7 @@ from dnnc.frontends.onnx.builder import Builder
 from dnnc.frontends.onnx.constants import integers, number
 from dnnc.frontends.onnx.rules.moves import flipped, joined, moved, part, unsqueezed
 from dnnc.frontends.onnx.rules.table import rule_for
-from dnnc.frontends.onnx.values import Value
+from dnnc.frontends.onnx.values import Tie, Value
 from dnnc.ir.dtypes import BOOL, S64
 
 Body = Callable[..., list[Value]]
@@ -27,7 +27,8 @@ def _stacked(rows: Sequence[Sequence[Value]]) -> list[Value]:
 def _if(condition: Value, then_branch: Body, else_branch: Body) -> list[Value]:
     """Where the condition is data, both branches run, so their results must be alike."""
     if number(condition) is None:
-        with contextlib.suppress(Error):
+        # A branch on sizes may suit only those at which it is taken, as a `Squeeze` does.
+        with contextlib.suppress(Error, Error if condition.inputs else Tie):
             pairs = list(zip(then_branch(), else_branch(), strict=True))
             if all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs):
                 return [condition.reshape().select(a, b, a.dtype) for a, b in pairs]
