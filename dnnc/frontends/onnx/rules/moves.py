@@ -26,6 +26,10 @@ def per_channel(x: Value, rank: int, axis: int = 1) -> Value:
     return x.reshape() if (count := product(x.shape)) == 1 else x.reshape(count, *[1] * (rank - 1 - axis))
 
 
+def biased(y: Value, bias: Value | None = None) -> Value:
+    return y + per_channel(bias, y.rank) if bias else y
+
+
 def unsqueezed(x: Value, axis: int) -> Value:
     return x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
 

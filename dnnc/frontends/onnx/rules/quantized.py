@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dnnc.frontends.onnx.constants import number
-from dnnc.frontends.onnx.rules.moves import expanded, per_channel, sliced, unsqueezed
+from dnnc.frontends.onnx.rules.moves import biased, expanded, per_channel, sliced, unsqueezed
 from dnnc.frontends.onnx.rules.numbers import unsaturated
 from dnnc.frontends.onnx.rules.products import matmul
 from dnnc.frontends.onnx.rules.table import rule_for
@@ -117,6 +117,5 @@ def _qlinear_matmul(*inputs: Value) -> Value:
 @rule_for("QLinearConv")
 def _qlinear_conv(*inputs: Value, geometry: Geometry, group: int = 1) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
-    total = _conv_integer(x, w, x_zero, w_zero, geometry=geometry, group=group)
-    total = total + per_channel(bias[0], x.rank) if bias else total
+    total = biased(_conv_integer(x, w, x_zero, w_zero, geometry=geometry, group=group), *bias)
     return (total * per_channel(x_scale * w_scale / scale, x.rank)).op("round") + zero.reshape()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dnnc.errors import Error
-from dnnc.frontends.onnx.rules.moves import counting, expanded, moved, part, per_channel
+from dnnc.frontends.onnx.rules.moves import biased, counting, expanded, moved, part, per_channel
 from dnnc.frontends.onnx.rules.products import matmul
 from dnnc.frontends.onnx.rules.reductions import reduced
 from dnnc.frontends.onnx.rules.resize import REACH, share
@@ -96,8 +96,7 @@ def _deform_conv(
     y = matmul(
         w.reshape(group, w.shape[0] // group, depth), taps.to(x.dtype).reshape(batch, group, depth, product(shape))
     )
-    y = y.reshape(batch, w.shape[0], *shape)
-    return y + per_channel(bias, y.rank) if bias else y
+    return biased(y.reshape(batch, w.shape[0], *shape), bias)
 
 
 @rule_for("RoiAlign")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dnnc.frontends.onnx.constants import integers
-from dnnc.frontends.onnx.rules.moves import counting, per_channel, positions, take
+from dnnc.frontends.onnx.rules.moves import biased, counting, positions, take
 from dnnc.frontends.onnx.rules.reductions import reduced
 from dnnc.frontends.onnx.rules.table import Attributes, choice, rule_for
 from dnnc.frontends.onnx.values import Value, wide
@@ -70,8 +70,7 @@ def convolve(x: Value, w: Value, geometry: Geometry, group: int) -> Value:
 
 @rule_for("Conv")
 def _conv(x: Value, w: Value, bias: Value | None = None, *, geometry: Geometry, group: int = 1) -> Value:
-    y = convolve(x, w, geometry, group)
-    return y + per_channel(bias, y.rank) if bias else y
+    return biased(convolve(x, w, geometry, group), bias)
 
 
 def _deconvolve(x: Value, w: Value, slides: Sequence[Slide], group: int) -> Value:
@@ -101,8 +100,7 @@ def _conv_transpose(
             total = int(stretched - wanted) - slide.stride + extra + (slide.kernel - 1) * slide.dilation + 1
             slide = geometry.padded(slide, total) if total > 0 else replace(slide, before=0, after=total)
         slides[dim] = replace(slide, after=slide.after - extra)
-    y = _deconvolve(x, w, slides, group)
-    return y + per_channel(bias, y.rank) if bias else y
+    return biased(_deconvolve(x, w, slides, group), bias)
 
 
 @rule_for("Col2Im")
