@@ -1,12 +1,20 @@
 """Exports models from PyTorch, and compares dnnc's results with onnxruntime's, on the GPU if there is one.
 
 python benchmarks/onnx_models.py [NAME...]
+
+PyTorch's newer exporter is left out where `onnxscript` is not installed.
 """
 
+import importlib.util
+import itertools
+import multiprocessing
+import os
 import sys
 import tempfile
 import time
+import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 import onnxruntime
@@ -81,7 +89,10 @@ def export(model, example, path, dims, dynamo):
 
 def difference(function, path, x):
     """The largest from onnxruntime's result on the CPU, as a share of that result's largest value."""
-    (expected,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"x": x.numpy()})
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    (expected,) = session.run(None, {"x": x.numpy()})
     got = function(x.to(default_device())).cpu().numpy()
     assert got.shape == expected.shape
     return float(abs(got - expected).max() / abs(expected).max())
@@ -94,28 +105,45 @@ MODELS = {
 }
 
 
+def compare(name, exporter):
+    """A row of the table for each input."""
+    make, dims, draw = MODELS[name]
+    torch.manual_seed(0)
+    inputs, rows = draw(), []
+    with tempfile.TemporaryDirectory() as folder:
+        path = export(make(), inputs[0], Path(folder, "model.onnx"), dims, EXPORTERS[exporter])
+        start = time.perf_counter()
+        function = dnnc.compile(dnnc.load(path))
+        seconds = time.perf_counter() - start
+        # The newer exporter may fix a dim that it was asked to leave open.
+        fixed = [(axis, n) for axis, n in enumerate(function.parameters[0].type.dims) if isinstance(n, int)]
+        for x in inputs:
+            for axis, extent in fixed:
+                x = x.narrow(axis, 0, extent)
+            found = difference(function, path, x)
+            rows.append((list(x.shape), f"{seconds:.1f}", len(function.kernels), found))
+    return rows
+
+
 def main(*names):
+    exporters = list(EXPORTERS) if importlib.util.find_spec("onnxscript") else ["torchscript"]
+    cases, is_met = list(itertools.product(names or MODELS, exporters)), True
     print("| model | exporter | input | load, s | kernels | difference |\n| --- | --- | --- | ---: | ---: | ---: |")
-    for name in names or MODELS:
-        make, dims, draw = MODELS[name]
-        for exporter, dynamo in EXPORTERS.items():
-            torch.manual_seed(0)
-            inputs = draw()
-            with tempfile.TemporaryDirectory() as folder:
-                path = export(make(), inputs[0], Path(folder, "model.onnx"), dims, dynamo)
-                start = time.perf_counter()
-                function = dnnc.compile(dnnc.load(path))
-                seconds = time.perf_counter() - start
-                # The newer exporter may fix a dim that it was asked to leave open.
-                fixed = [(axis, n) for axis, n in enumerate(function.parameters[0].type.dims) if isinstance(n, int)]
-                for x in inputs:
-                    for axis, extent in fixed:
-                        x = x.narrow(axis, 0, extent)
-                    found = difference(function, path, x)
-                    row = name, exporter, list(x.shape), f"{seconds:.1f}", len(function.kernels), f"{found:.1e}"
-                    print(f"| {' | '.join(map(str, row))} |", flush=True)
-                    assert found <= TOLERANCE
+    # The workers are forked before anything here touches the GPU.
+    torch.set_num_threads(1)
+    with ProcessPoolExecutor(
+        min(len(cases), len(os.sched_getaffinity(0))), multiprocessing.get_context("fork")
+    ) as pool:
+        running = {pool.submit(compare, *case): case for case in cases}
+        for job in as_completed(running):
+            if error := job.exception():
+                is_met = False
+                traceback.print_exception(error)
+            for *row, found in [] if error else job.result():
+                is_met &= found <= TOLERANCE
+                print(f"| {' | '.join(map(str, [*running[job], *row]))} | {found:.1e} |", flush=True)
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    sys.exit(main(*sys.argv[1:]))

@@ -49,6 +49,23 @@ class UNet(nn.Module):
         return z.view(z.shape[0], 2, z.shape[2] * z.shape[3]).softmax(-1)
 
 
+class Decoder(nn.Module):
+    """A step with a cache of keys and values, and rotary positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.qkv = nn.Embedding(20, 8), nn.Linear(8, 24)
+
+    def forward(self, words, cache):
+        (batch, time), past = words.shape, cache.shape[3]
+        places = torch.arange(past, past + time).float()[:, None]
+        q, k, v = self.qkv(self.embedding(words)).view(batch, time, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        q, k = (x * places.cos() + torch.cat([-x[..., 2:], x[..., :2]], -1) * places.sin() for x in (q, k))
+        cache = torch.cat([cache, torch.stack([k, v])], 3)
+        y = F.scaled_dot_product_attention(q, cache[0], cache[1], torch.arange(past + time) <= places)
+        return y.transpose(1, 2).flatten(2)[:, -1] @ self.embedding.weight.T, cache
+
+
 def words(*shape):
     return torch.randint(20, shape)
 
@@ -71,3 +88,11 @@ def test_an_export(name, exporter, tmp_path):
     path = nets.export(make(), inputs[0], tmp_path / "model.onnx", dims, nets.EXPORTERS[exporter])
     function = assert_like_onnxruntime(path, *(x.numpy() for x in inputs))
     assert function.function.dim_names == list(dims.values())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_decoder_from_an_empty_cache_on(tmp_path):
+    steps = [[words(2, time), torch.randn(2, 2, 2, past, 4)] for time, past in ((3, 5), (4, 0), (1, 4))]
+    dims, path = {"words": {0: "batch", 1: "time"}, "cache": {1: "batch", 3: "past"}}, tmp_path / "model.onnx"
+    torch.onnx.export(Decoder(), tuple(steps[0]), path, input_names=list(dims), dynamic_axes=dims, dynamo=False)
+    assert_like_onnxruntime(path, *([x.numpy() for x in step] for step in steps))
