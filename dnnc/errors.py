@@ -7,7 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from dnnc.verbose import printable
+
 _EXCERPT_REACH = 100
+_MESSAGE_REACH = 1000
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Location:
     text: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}"
+        return f"{printable(self.file)}:{self.line}:{self.column}"
 
     def excerpt(self) -> str:
         start = max(0, self.column - 1 - _EXCERPT_REACH)
@@ -39,9 +42,11 @@ class Error(Exception):
         self.location = location
 
     def __str__(self) -> str:
-        if self.location is None:
-            return self.message
-        return f"{self.location}: {self.message}\n{self.location.excerpt()}"
+        """A message quotes users' text, which may be long, and may hold a terminal's escape codes."""
+        text, reach = self.message, _MESSAGE_REACH
+        text = text if len(text) <= 2 * reach else f"{text[:reach]} ... {text[-reach:]}"
+        text = "\n".join(map(printable, text.split("\n")))
+        return text if self.location is None else f"{self.location}: {text}\n{self.location.excerpt()}"
 
 
 @contextmanager
