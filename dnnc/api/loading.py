@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import safetensors
 
 from dnnc.errors import Error
+from dnnc.ir import limits
 from dnnc.ir.expr import Unresolved
 from dnnc.ir.parser import parse_module
 from dnnc.ir.program import Module
@@ -31,13 +33,30 @@ def parse(text: str, name: str = "<string>") -> Module:
 
 def load_text(path: str | os.PathLike[str]) -> Module:
     """Reads a `.dnn` file. Its weights are the tensors named like parameters in a `.safetensors` file beside it."""
-    with file_errors("read", path):
-        module = parse(Path(path).read_text(encoding="utf-8-sig"), str(path))
+    module = parse(read_text(path), str(path))
     if (weights := Path(path).with_suffix(".safetensors")).exists():
         names = {parameter.name.text for function in module.values() for parameter in function.parameters}
         with file_errors("read", weights), safetensors.safe_open(weights, "pt") as file:
             module.weights = {name: file.get_tensor(name) for name in names.intersection(file.keys())}
     return module
+
+
+def read_bytes(path: str | os.PathLike[str], limit: limits.Limit) -> bytes:
+    with file_errors("read", path), open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size or limit.most  # a pipe has none
+        if size > limit.most or len(data := file.read(size + 1)) > limit.most:
+            raise ValueError(limit)
+    return data
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    return decode(read_bytes(path, limits.TEXT_BYTES), path)
+
+
+def decode(data: bytes, path: str | os.PathLike[str], errors: str = "strict") -> str:
+    """Without a byte order mark, and with any system's line ends as `\\n`."""
+    with file_errors("read", path):
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors).read()
 
 
 @contextlib.contextmanager
@@ -46,5 +65,6 @@ def file_errors(verb: str, path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except UnicodeDecodeError:
         raise Error(f"cannot {verb} {path}: it is not UTF-8 text") from None
-    except (OSError, ValueError, safetensors.SafetensorError) as error:
-        raise Error(f"cannot {verb} {path}: {getattr(error, 'strerror', None) or error}") from None
+    except (OSError, ValueError, MemoryError, safetensors.SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or str(error) or "out of memory"
+        raise Error(f"cannot {verb} {path}: {cause}") from None

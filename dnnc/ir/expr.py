@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NoReturn, TypeAlias
 
+from dnnc.ir import limits
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -43,6 +45,11 @@ class Digit:
     modulus: Size | None
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        """Sorting a sum's terms asks for it too, which would double the work for each level of nesting."""
         text = _grouped(self.base) + ("" if self.divisor == 1 else f" // {_grouped(self.divisor)}")
         return f"({text})" if self.modulus is None else f"({text} % {_grouped(self.modulus)})"
 
@@ -94,6 +101,7 @@ class Expr:
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, int):
             return self if other == 1 else _from_terms({atoms: k * other for atoms, k in self.terms.items()})
+        limits.FORMULA_TERMS.check(len(self.terms) * len(other.terms))
         return total(term(j * k, a + b) for a, j in self.terms.items() for b, k in other.terms.items())
 
     __rmul__ = __mul__
@@ -185,6 +193,22 @@ def nesting(size: Size) -> int:
     """How deeply divisions lie inside each other."""
     digits = (atom for atoms in terms(size) for atom in atoms if isinstance(atom, Digit))
     return max((1 + nesting(digit.base) for digit in digits), default=0)
+
+
+def within_limits(size: Size) -> Size:
+    """For each step of a user's arithmetic on dims, since a few steps can make a formula of any length."""
+    names, depth = _written_out(size)
+    limits.FORMULA_NAMES.check(names)
+    limits.NESTING.check(depth)
+    return size
+
+
+def _written_out(size: Size) -> tuple[int, int]:
+    """How many names it has, and how deep its divisions go."""
+    atoms = [atom for atoms in terms(size) for atom in atoms]
+    parts = [_written_out(n) for x in atoms if isinstance(x, Digit) for n in (x.base, x.divisor, x.modulus or 0)]
+    names = sum(not isinstance(atom, Digit) for atom in atoms) + sum(names for names, _ in parts)
+    return names, max((1 + depth for _, depth in parts), default=0)
 
 
 def substitute(size: Size, bindings: Bindings) -> Size:
@@ -330,6 +354,7 @@ def _minimum(size: Atom) -> int:
     return int(size.modulus is None and is_nonnegative(size.base - size.divisor))
 
 
+@lru_cache(1 << 16)
 def _atom_range(atom: Atom) -> tuple[Size | None, Size | None]:
     if isinstance(atom, Index):
         return 0, atom.extent - 1

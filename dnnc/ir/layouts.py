@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from string import ascii_lowercase
 
 from dnnc.errors import Error, unknown
+from dnnc.ir import limits
 from dnnc.ir.expr import Shape, ceildiv
 
 _TAG = re.compile(r"([a-zA-Z]+)((?:[1-9][0-9]{0,5}[a-z])*)")
@@ -44,6 +45,7 @@ def parse_layout(tag: str) -> Layout:
         raise unknown("layout", tag, _COMMON_TAGS)
     logical = sorted(letters, key=alphabet.index)
     blocks = re.findall(r"([0-9]+)([a-z])", parts[2])
+    limits.BLOCKS.check(len(blocks))
     if {letter.lower() for letter in parts[1] if letter.isupper()} != {letter for _, letter in blocks}:
         raise Error(f"in layout {tag!r}, the capitals must be exactly the dims that have a block, as in 'nChw16c'")
     return Layout(

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 import torch
 
 from dnnc.errors import Error, Location, unknown
+from dnnc.ir import limits
 from dnnc.ir.dtypes import DType
 from dnnc.ir.expr import Expr
 from dnnc.ir.layouts import Layout
 
-MAX_RANK = 12
+MAX_RANK = limits.RANK.most
 
 
 @dataclass(frozen=True)
@@ -97,12 +98,13 @@ class Function:
         return f"<dnnc function @{self.name.text}>"
 
     def callees(self) -> list[str]:
+        """One for each use."""
         items = (item for statement in self.statements for call in statement.calls for item in call.items())
-        return list(dict.fromkeys(item.text for item in items if isinstance(item, FunctionName)))
+        return [item.text for item in items if isinstance(item, FunctionName)]
 
     def with_callees(self) -> list[Function]:
         """Everything that it takes to print this function, itself last."""
-        needed = {f.name.text: f for name in self.callees() for f in self.module[name].with_callees()}
+        needed = {f.name.text: f for name in dict.fromkeys(self.callees()) for f in self.module[name].with_callees()}
         return [*needed.values(), self]
 
     @property

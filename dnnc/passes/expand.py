@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from dnnc.errors import Error, located, unknown
-from dnnc.ir import storage
+from dnnc.ir import limits, storage
 from dnnc.ir.cells.rows import MixedRows
 from dnnc.ir.dtypes import F64, U8
 from dnnc.ir.expr import Expr, Shape, Size, Symbol, of, product, substitute
@@ -34,7 +34,6 @@ from dnnc.passes.attend import find_attention
 from dnnc.passes.garbage import collecting_later
 from dnnc.primitives import PRIMITIVES
 
-MAX_ELEMENTS = 2**40
 _COUNTS = ("index", "seed", "lengths")
 
 
@@ -181,7 +180,7 @@ def _mentions(function: Function) -> list[ValueName]:
 
 def _within_limits(shape: Shape) -> Shape:
     if len(shape) > MAX_RANK:
-        raise Error(f"a tensor has at most {MAX_RANK} dims, not {len(shape)}")
-    if int(product(max(n, 1) for n in shape if isinstance(n, int))) > MAX_ELEMENTS:
-        raise Error(f"a tensor has at most 2^40 elements, and {list(shape)} has more")
+        raise Error(f"{limits.RANK}, not {len(shape)}")
+    if int(product(max(n, 1) for n in shape if isinstance(n, int))) > limits.ELEMENTS.most:
+        raise Error(f"{limits.ELEMENTS}, and {list(shape)} has more")
     return shape

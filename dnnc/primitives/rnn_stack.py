@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal, TypeAlias
 
 from dnnc.errors import Error
+from dnnc.ir import limits
 from dnnc.ir.dtypes import F32
 from dnnc.ir.expr import Shape, Size
 from dnnc.ir.graph import Const, Node
@@ -44,6 +45,7 @@ class Stack:
             self.arithmetic.require(name, weights, self.weight_scale, (self.gates, self.hidden))
         if self.layers == 0:
             raise Error("a recurrent layer needs weights for at least one layer")
+        limits.UNROLLED.check(self.layers)
         self.require("w_layer", self.w_layer, self.x.shape[2], self.gates, self.hidden)
         self.require("bias", self.bias, self.gates + self.extra_bias_rows, self.hidden)
 
