@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from dnnc.errors import Location
 from dnnc.frontends.onnx import tensors
 from dnnc.frontends.onnx.folding import Folder, Unfolded
 from dnnc.frontends.onnx.values import Operand, Value
+from dnnc.ir import limits
 from dnnc.ir.dtypes import S32, DType
 from dnnc.ir.expr import Expr, Shape, Size, Symbol, Unresolved, of, only_atom, symbols
 from dnnc.ir.graph import Input
@@ -48,6 +50,11 @@ def _item(x: Any) -> Any:
     return ValueName(x.name) if isinstance(x, Value) else Word(x) if isinstance(x, str) else x
 
 
+def _union(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
+    """Mostly one of the two, since a set for each value would take memory for values times inputs."""
+    return a if b <= a else b if a <= b else a | b
+
+
 def _is_name(size: Size) -> bool:
     return isinstance(only_atom(size), Symbol)
 
@@ -60,6 +67,10 @@ class Builder:
         self.location: Location | None = None
         """Where a call finds fault with the new statements."""
         self.folder = Folder()
+        self.ties: list[tuple[Symbol, Size]] = []
+        """Inputs' dims that must equal other sizes. The import goes on to find more, and then starts again."""
+        self.ops = 0
+        """How many statements were added, be they needed or not."""
         self._scope, self._reserved, self._is_exact = Scope(Module(), {}), reserved, is_exact
         self._steps: list[_Step] = []
         self._parameters: dict[Value, Input] = {}
@@ -94,6 +105,8 @@ class Builder:
         **named: Any,
     ) -> list[Value]:
         """`expect` is the shape of the result, for a primitive that cannot find it until the call gives the sizes."""
+        self.ops += 1
+        limits.OPS.check(self.ops)
         arguments = [(key, x) for key, x in [*((None, x) for x in operands), *named.items()] if x is not None]
         step, names = _Step(op, arguments, dtype, [], self.location), [self._fresh() for _ in range(count)]
         try:
@@ -102,7 +115,7 @@ class Builder:
             if (expect := named.get("shape", expect)) is None or count > 1:
                 raise Unfolded(f"`{op}` needs the size of {', '.join(sorted(unresolved.names))}") from None
             self._scope.values[names[0]] = Input(dtype or step.operands()[0].dtype, expect, (), name=names[0])
-        inputs = frozenset().union(*(x.inputs for x in step.operands()))
+        inputs = functools.reduce(_union, (x.inputs for x in step.operands()), frozenset[str]())
         reads_dims = any(isinstance(x, Expr) for x in operands) or any(x.reads_dims for x in step.operands())
         step.results.extend(Value(self, name, self._scope.values[name], inputs, reads_dims) for name in names)
         self._steps.append(step)

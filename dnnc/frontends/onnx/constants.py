@@ -8,11 +8,10 @@ from typing import TypeAlias
 
 from dnnc.frontends.onnx.folding import Element, Ratio, Unfolded
 from dnnc.frontends.onnx.values import Value
+from dnnc.ir import limits
 from dnnc.ir.expr import Size, Unresolved, product
 
 Constant: TypeAlias = Value | Sequence[int] | Sequence[float] | float
-
-_MOST_FOLDED = 1 << 14
 
 
 def elements(x: Constant, may_assume: bool = True) -> Sequence[Element]:
@@ -21,8 +20,8 @@ def elements(x: Constant, may_assume: bool = True) -> Sequence[Element]:
     if x.inputs:
         inputs = " and ".join(map(repr, sorted(x.inputs)))
         raise Unfolded(f"it needs {x.name!r} to be a constant, but that depends on the values of {inputs}", x.inputs)
-    if int(product(n for n in x.shape if isinstance(n, int))) > _MOST_FOLDED:
-        raise Unfolded(f"{x.name!r} has too many elements to shape the graph")
+    if int(product(n for n in x.shape if isinstance(n, int))) > limits.FOLDED_ELEMENTS.most:
+        raise Unfolded(f"{x.name!r} has too many elements: {limits.FOLDED_ELEMENTS}")
     return x.builder.folder.elements(x.node, x.builder.assume if may_assume else None)
 
 

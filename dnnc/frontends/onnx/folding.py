@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Collection
 from typing import NamedTuple, TypeAlias
@@ -11,8 +12,9 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from dnnc.errors import Error
+from dnnc.ir import limits
 from dnnc.ir.dtypes import BOOL, DType
-from dnnc.ir.expr import Expr, Shape, Size, is_nonnegative, substitute, symbols
+from dnnc.ir.expr import Expr, Shape, Size, is_nonnegative, substitute, symbols, within_limits
 from dnnc.ir.graph import Const, Custom, Gather, Graph, Iota, Map, Node, Output, Pick, Reduce, View, at, operand_index
 from dnnc.ir.maps import COMPARISONS
 from dnnc.ir.reductions import identity
@@ -22,6 +24,7 @@ from dnnc.runtime.evaluator import evaluate
 _LARGE_SIZES = (257, 1 << 20)
 _FINEST_FRACTION = 1 << 10
 """A size times a finer one is rounded in f32, which arithmetic on names cannot follow."""
+_DEEPEST = 40
 
 
 class Unfolded(Error):
@@ -30,6 +33,10 @@ class Unfolded(Error):
     def __init__(self, message: str, inputs: Collection[str] = ()) -> None:
         super().__init__(message)
         self.inputs = inputs
+
+
+class _TooDeep(Exception):
+    """This element must be found first, from a fresh stack, since a chain of any length may lead to it."""
 
 
 class Ratio(NamedTuple):
@@ -48,19 +55,39 @@ class Folder:
         self.weights: dict[Node, torch.Tensor] = {}
         self._found: dict[tuple[Node, Shape], Element] = {}
         self._assume: Callable[[Size], None] | None = None
+        self._depth = self._steps = 0
 
     def elements(self, node: Node, assume: Callable[[Size], None] | None) -> list[Element]:
         """A comparison that only small sizes could turn may be taken as for large ones.
 
         `assume` is then given what must not be negative.
         """
-        self._assume = assume
-        return [self._element(node, index) for index in itertools.product(*(range(int(n)) for n in node.shape))]
+        self._assume, self._steps = assume, 0
+        wanted = [(node, index) for index in itertools.product(*(range(int(n)) for n in node.shape))]
+        pending = wanted[::-1]
+        while pending:
+            self._depth = 0
+            try:
+                self._element(*pending[-1])
+                pending.pop()
+            except _TooDeep as deeper:
+                pending.append(deeper.args)
+        return [self._found[key] for key in wanted]
 
     def _element(self, node: Node, index: Shape) -> Element:
         if (node, index) not in self._found:
+            if self._depth == _DEEPEST:
+                raise _TooDeep(node, index)
+            self._spend(1)
+            self._depth += 1
             self._found[node, index] = self._compute(node, index)
+            self._depth -= 1
         return self._found[node, index]
+
+    def _spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > limits.FOLDING_STEPS.most:
+            raise Unfolded(str(limits.FOLDING_STEPS))
 
     def _compute(self, node: Node, index: Shape) -> Element:
         def operand(which: int) -> Element:
@@ -87,6 +114,7 @@ class Folder:
                     node.op, node.dtype, node.operands[0].dtype, *map(operand, range(len(node.operands)))
                 )
             case Pick(operands=(Reduce(monoid="add" | "mul" | "min" | "max", operands=(source,)) as over,)):
+                self._spend(math.prod(map(int, over.extents)))
                 places = itertools.product(*(range(int(extent)) for extent in over.extents))
                 terms = [self._element(source, operand_index(over, source, index, place)) for place in places]
                 combine = functools.partial(self._scalar, over.monoid, node.dtype, node.dtype)
@@ -104,6 +132,7 @@ class Folder:
         if found is None:
             shown = " and ".join(f"({x[0]}) / ({x[1]})" if isinstance(x, Ratio) else str(x) for x in operands)
             raise Unfolded(f"it needs `{op}` of {shown}, which depends on the sizes; fix those dims")
+        found = Ratio(*map(within_limits, found)) if isinstance(found, Ratio) else found
         if isinstance(found, Ratio) and found.numerator // found.denominator * found.denominator == found.numerator:
             return found.numerator // found.denominator
         return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,8 @@ from dnnc.frontends.onnx.folding import Unfolded
 from dnnc.frontends.onnx.rules import RULES
 from dnnc.frontends.onnx.rules.table import named_arguments
 from dnnc.frontends.onnx.tensors import CODES, dtype_of
-from dnnc.frontends.onnx.values import Value
+from dnnc.frontends.onnx.values import Tie, Value
+from dnnc.ir import limits
 from dnnc.ir.expr import Unresolved
 
 DOMAINS = ("", "ai.onnx")
@@ -164,6 +166,8 @@ class Frame:
         return value
 
     def _body(self, graph: GraphProto, *inputs: Value) -> list[Value]:
+        if self.builder.ties:
+            raise Tie
         given = dict(zip((x.name for x in graph.input), inputs, strict=True))
         return replace(self, values=self.values.new_child(given), keeps_names=False).run(graph)
 
@@ -179,6 +183,7 @@ def _array(tensor: TensorProto | onnx.SparseTensorProto) -> tuple[Any, Any]:
             raise Error("its data is in another file, which has not been loaded")
         return numpy_helper.to_array(tensor), dtype_of(tensor.data_type)
     (values, dtype), (places, _) = _array(tensor.values), _array(tensor.indices)
+    limits.MODEL_BYTES.check(math.prod(tensor.dims) * values.itemsize)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     dense[tuple(places.T) if places.ndim == 2 else np.unravel_index(places, dense.shape)] = values
     return dense, dtype

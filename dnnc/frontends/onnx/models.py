@@ -5,16 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 import onnx.inliner
 import onnx.version_converter
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnx import FunctionProto, GraphProto, ModelProto, ValueInfoProto
 
-from dnnc.api.loading import file_errors
+from dnnc.api.loading import read_bytes
 from dnnc.errors import Error
 from dnnc.frontends.onnx.builder import Builder
 from dnnc.frontends.onnx.folding import Unfolded
@@ -22,19 +22,20 @@ from dnnc.frontends.onnx.graphs import DOMAINS, Frame, blaming, opset_of
 from dnnc.frontends.onnx.rules import RULES
 from dnnc.frontends.onnx.tensors import DTYPES, dtype_of, type_name
 from dnnc.frontends.onnx.values import Tie
-from dnnc.ir.expr import Shape, Size, Symbol, of, substitute
+from dnnc.ir import limits
+from dnnc.ir.expr import Expr, Shape, Size, Symbol, of
 from dnnc.ir.graph import Node
 from dnnc.ir.program import Module
 from dnnc.passes.garbage import collecting_later
 
+_Body = TypeVar("_Body", bound=GraphProto | FunctionProto)
 _FIRST_OPSET = 7
 """Broadcasting and several ops meant something else before."""
 _KEYWORDS = ("true", "false", "inf", "nan")
 
 
 def load(path: Path) -> Module:
-    with file_errors("read", path):
-        data = path.read_bytes()
+    data = read_bytes(path, limits.MODEL_BYTES)
     with blaming(str(path)):
         try:
             model = supported(ModelProto.FromString(data))
@@ -54,6 +55,7 @@ def supported(model: ModelProto) -> ModelProto:
         raise Error("it is not an ONNX model with outputs")
     if opset_of(model) < _FIRST_OPSET and any(n.op_type == "PRelu" for g in _graphs(model.graph) for n in g.node):
         raise Error(f"before opset {_FIRST_OPSET}, PRelu does not say along which dim its slopes lie")
+    _check_op_count(model)
     try:
         model = onnx.inliner.inline_local_functions(model, convert_version=True) if model.functions else model
         if 0 < opset_of(model) < _FIRST_OPSET:
@@ -64,6 +66,17 @@ def supported(model: ModelProto) -> ModelProto:
     if lists := [f"these {what}: {', '.join(names)}" for what, names in lacking.items() if names]:
         raise Error(f"dnnc lacks {'; and '.join(lists)}")
     return model
+
+
+def _check_op_count(model: ModelProto) -> None:
+    """Before its functions are inlined, since a few that each call the next twice would fill any memory."""
+    bodies: dict[object, GraphProto | FunctionProto] = {(f.domain, f.name, f.overload): f for f in model.functions}
+    ops = {
+        key: [(node.domain, node.op_type, node.overload) for inner in _graphs(body) for node in inner.node]
+        for key, body in (bodies | {"main": model.graph}).items()
+    }
+    calls: dict[object, list[object]] = {key: [op for op in own if op in bodies] for key, own in ops.items()}
+    limits.check_calls({key: len(own) for key, own in ops.items()}, calls, lambda _: None)
 
 
 def missing_ops(graph: GraphProto) -> list[str]:
@@ -79,7 +92,7 @@ def missing_types(graph: GraphProto) -> list[str]:
     return sorted(kinds | set(map(type_name, codes - {0, *DTYPES})))
 
 
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
+def _graphs(graph: _Body) -> Iterator[_Body | GraphProto]:
     yield graph
     for attribute in (x for node in graph.node for x in node.attribute if x.HasField("g")):
         yield from _graphs(attribute.g)
@@ -117,14 +130,31 @@ def convert(
                 frame.values[x.name] = value
         try:
             outputs = list(zip((x.name for x in graph.output), frame.run(graph), strict=True))
+        except (Error, Tie):
+            if not builder.ties:
+                raise
+        if not builder.ties:
             return builder.finish(outputs), [value.node for _, value in outputs]
-        except Tie as tie:
-            dims = {name: tuple(substitute(n, {tie.symbol: tie.size}) for n in shape) for name, shape in dims.items()}
+        dims = _tied(dims, builder.ties)
+
+
+def _tied(dims: Mapping[str, Shape], ties: Sequence[tuple[Symbol, Size]]) -> dict[str, Shape]:
+    equals: dict[object, Size] = {}
+
+    def final(size: Size) -> Size:
+        while size in equals:
+            size = equals[size]
+        return size
+
+    for symbol, size in ties:
+        if isinstance(own := final(of(symbol)), Expr) and own != final(size):
+            equals[own] = final(size)
+    return {name: tuple(map(final, shape)) for name, shape in dims.items()}
 
 
 def _shapes(inputs: Sequence[ValueInfoProto], given: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
     """A dim's name becomes a word, and a dim without one is named after its input and its axis."""
-    words: dict[object, str] = {}
+    words, taken = dict[object, str](), set(_KEYWORDS)
 
     def size(x: ValueInfoProto, axis: int, dim: onnx.TensorShapeProto.Dimension) -> Size:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
@@ -135,9 +165,9 @@ def _shapes(inputs: Sequence[ValueInfoProto], given: Mapping[str, Sequence[int]]
         if key not in words:
             word = re.sub(r"[^A-Za-z0-9_]+", "_", key if isinstance(key, str) else f"{x.name}_{axis}")
             word = f"_{word}" if word[0].isdigit() else word
-            while word in (*words.values(), *_KEYWORDS):
+            while word in taken:
                 word += "_"
-            words[key] = word
+            taken.add(words.setdefault(key, word))
         return of(Symbol(words[key]))
 
     def shape(x: ValueInfoProto) -> Shape:

@@ -16,10 +16,7 @@ if TYPE_CHECKING:
 
 
 class Tie(Exception):
-    """An input's dim must equal this size. The import starts again with it so."""
-
-    def __init__(self, symbol: Symbol, size: Size) -> None:
-        self.symbol, self.size = symbol, size
+    """The builder's `ties` could change what follows, so the import starts again with them at once."""
 
 
 @dataclass(eq=False)
@@ -76,7 +73,10 @@ class Value:
             return self
         for a, b in ((own, extent), (extent, own)):
             if isinstance(symbol := only_atom(a), Symbol) and (isinstance(b, int) or isinstance(only_atom(b), Symbol)):
-                raise Tie(symbol, b)
+                self.builder.ties.append((symbol, b))
+                if b in (0, 1):
+                    raise Tie
+                break
         return self.reshape(*replaced(self.shape, self.axis(axis), extent))
 
     def __add__(self, other: Operand) -> Value:

@@ -12,11 +12,10 @@ from dnnc.frontends.onnx.constants import integers, number
 from dnnc.frontends.onnx.rules.moves import flipped, joined, moved, part, unsqueezed
 from dnnc.frontends.onnx.rules.table import rule_for
 from dnnc.frontends.onnx.values import Value
+from dnnc.ir import limits
 from dnnc.ir.dtypes import BOOL, S64
 
 Body = Callable[..., list[Value]]
-
-_MOST_TRIPS = 1024
 
 
 def _stacked(rows: Sequence[Sequence[Value]]) -> list[Value]:
@@ -40,14 +39,17 @@ def _loop(
 ) -> list[Value]:
     """Unrolled."""
     condition, rows = going or builder.full(1, BOOL), []
-    for trip in range(integers(trips)[0]) if trips else itertools.count():
+    count = integers(trips)[0] if trips else None
+    for trip in itertools.count() if count is None else range(count):
         if going and not integers(condition)[0]:
             break
-        if trip == _MOST_TRIPS:
-            raise Error(f"dnnc unrolls a loop, and so takes at most {_MOST_TRIPS} trips")
+        limits.UNROLLED.check(trip + 1)
+        before = builder.ops
         condition, *results = body(builder.full(trip, S64), condition, *states)
         states = tuple(results[: len(states)])
         rows.append(results[len(states) :])
+        if count and not going:  # loops in loops are refused after one trip, and not after the last that fits
+            limits.OPS.check((builder.ops - before) * (min(count, limits.UNROLLED.most) - trip))
     return [*states, *_stacked(rows)]
 
 
@@ -66,6 +68,7 @@ def _scan(
     if opset < 9:  # it took lengths first, and a batch of everything
         if inputs[0]:
             raise Error("dnnc takes sequence_lens only in RNN, GRU and LSTM")
+        limits.UNROLLED.check(int(inputs[1].shape[0]))
         rows = ([part(x, 0, row) for x in inputs[1:]] for row in range(int(inputs[1].shape[0])))
         return _stacked(
             [
