@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import sys
@@ -14,10 +15,12 @@ from pathlib import Path
 import typer
 
 import dnnc
+from dnnc.api.loading import decode, read_bytes
 from dnnc.cli.options import Problem
 from dnnc.display import progress, track
 from dnnc.errors import Error, unknown
 from dnnc.frontends import benchdnn
+from dnnc.ir import limits
 from dnnc.verbose import printable
 
 _MODELS = (".dnn", ".onnx")
@@ -73,9 +76,10 @@ def _read(sources: Sequence[str], driver: str | None) -> tuple[_Programs, list[t
     for path in map(Path, sources):
         if path.suffix.lower() in _MODELS:
             programs.append((path, dnnc.load(path)))
-        elif benchdnn.is_log(text := benchdnn.read_text(path)):
+        elif benchdnn.is_log(text := decode(data := read_bytes(path, limits.LOG_BYTES), path, errors="replace")):
+            # The application's own output lies between the lines, in any encoding.
             readings.append((str(path), benchdnn.read_log(text, str(path), driver)))
-        elif re.search(r"\bfunc\s*@", text):
+        elif re.search(r"\bfunc\s*@", text := decode(data, path)):
             # A pipe can be read only once.
             programs.append((path, dnnc.load(path) if path.is_file() else dnnc.parse(text, str(path))))
         else:
@@ -91,6 +95,7 @@ def _of_programs(programs: _Programs, func: str | None, dims: Sequence[str] | No
         raise unknown("dim", name, known)
     for (file, _), compiled in zip(programs, functions, strict=True):
         names = [name for name in sizes if name in compiled.function.dim_names]
+        limits.PROBLEMS.check(math.prod(len(sizes[name]) for name in names))
         for values in itertools.product(*(sizes[name] for name in names)):
             yield Problem(file, compiled, compiled.bound_dims | dict(zip(names, values, strict=True)))
 
@@ -115,6 +120,6 @@ def _of_reading(name: str, reading: benchdnn.Reading, refused: list[Error]) -> l
 
 
 def _parse_dim(text: str) -> tuple[str, list[int]]:
-    if not (parts := re.fullmatch(r"(\w+)=([0-9]{1,18}(?:,[0-9]{1,18})*)", text.replace(" ", ""))):
+    if not (parts := re.fullmatch(r"(\w+)=([0-9]{1,18}(?:,[0-9]{1,18})*)", "".join(text.split()).removesuffix(","))):
         raise Error(f"--dim takes NAME=SIZE or NAME=SIZE,SIZE,..., not {text!r}")
     return parts[1], [int(size) for size in parts[2].split(",")]

@@ -13,9 +13,9 @@ import lark
 from lark import Token
 
 from dnnc.errors import Error, Location, located, unknown
-from dnnc.ir import program
+from dnnc.ir import limits, program
 from dnnc.ir.dtypes import DTYPES
-from dnnc.ir.expr import Size, Symbol, of
+from dnnc.ir.expr import Size, Symbol, of, terms, within_limits
 from dnnc.ir.layouts import parse_layout
 from dnnc.ir.program import MAX_RANK, FunctionName, Item, Module, Type, ValueName, Word
 from dnnc.ir.verifier import Primitives, verify
@@ -34,6 +34,7 @@ _TERMINALS = {
     "$END": "the end of the text",
 }
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv, "%": operator.mod}
+_OP = re.compile(r"[=>]\s*+\w++\s*+\(")
 
 
 class _Formula(NamedTuple):
@@ -42,6 +43,9 @@ class _Formula(NamedTuple):
 
 
 def parse_module(text: str, file: str, primitives: Primitives) -> Module:
+    with located(Location(file, 1, 1, text[:80].partition("\n")[0])):
+        limits.TEXT_BYTES.check(len(text))
+        limits.OPS.check(_OP.subn("", text)[1])  # parsing so many would take most of a minute
     module: Module = _parse(text, file, "module")
     verify(module, primitives)
     return module
@@ -88,7 +92,7 @@ def _syntax_error(error: lark.UnexpectedCharacters | lark.UnexpectedToken, build
 
 
 @lark.v_args(inline=True)
-class _Builder(lark.Transformer[Token, Any]):
+class _Builder(lark.visitors.Transformer_NonRecursive[Token, Any]):
     def __init__(self, file: str, lines: list[str]) -> None:
         super().__init__(visit_tokens=False)
         self.file, self.lines, self.result = file, lines, Module()
@@ -100,7 +104,10 @@ class _Builder(lark.Transformer[Token, Any]):
         return self.location(token.line or 1, token.column or 1)
 
     def name(self, kind: Callable[[str, Location], _T], token: Token) -> _T:
-        return kind(json.loads(token[1:]) if token[1] == '"' else token[1:], self.where(token))
+        text = json.loads(token[1:]) if token[1] == '"' else token[1:]
+        if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
+            raise Error("a name is Unicode text, and this has half of a surrogate pair", self.where(token))
+        return kind(text, self.where(token))
 
     def item(self, token: Token | _Formula) -> Item:
         if isinstance(token, _Formula):
@@ -147,7 +154,11 @@ class _Builder(lark.Transformer[Token, Any]):
     def arithmetic(self, left: Size, op: Token, right: Size) -> Any:
         if op in "/%" and isinstance(right, int) and right < 1:
             raise Error(f"a size is divided only by 1 or more, not by {right}", self.where(op))
-        return _ARITHMETIC[op](left, right)
+        with located(self.where(op)):
+            size = within_limits(_ARITHMETIC[op](left, right))
+            if any(abs(number) >> 64 for number in terms(size).values()):
+                raise Error("a formula's numbers must fit in 64 bits")
+            return size
 
     def signed(self, sign: Token, size: Size) -> Any:
         return self.arithmetic(0, sign, size)
@@ -176,7 +187,7 @@ class _Builder(lark.Transformer[Token, Any]):
 
     def dims(self, bracket: Token, *tokens: Token) -> tuple[str, Any, Token]:
         if len(tokens) > MAX_RANK:
-            raise Error(f"a tensor has at most {MAX_RANK} dims, not {len(tokens)}", self.where(bracket))
+            raise Error(f"{limits.RANK}, not {len(tokens)}", self.where(bracket))
         dims = list(map(self.item, tokens))
         for token, dim in zip(tokens, dims, strict=True):
             if not isinstance(dim, Word) and (type(dim) is not int or dim < 0):

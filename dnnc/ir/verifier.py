@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import graphlib
 from collections.abc import Mapping
 from typing import TypeAlias
 
 from dnnc.errors import Error, located, unknown
+from dnnc.ir import limits
 from dnnc.ir.expr import Expr
 from dnnc.ir.program import Argument, Function, FunctionName, Module, Name, Statement, ValueName, Word
 from dnnc.ir.signature import Primitive
@@ -26,13 +26,8 @@ def verify(module: Module, primitives: Primitives) -> None:
     for function in module.values():
         _verify_function(function, primitives)
     callees = {name: function.callees() for name, function in module.items()}
-    try:
-        graphlib.TopologicalSorter(callees).prepare()
-    except graphlib.CycleError as error:
-        cycle = error.args[1]
-        raise Error(
-            f"functions may not recur: {' -> '.join(map(repr, cycle))}", module[cycle[0]].name.location
-        ) from None
+    ops = {name: sum(len(statement.calls) for statement in function.statements) for name, function in module.items()}
+    limits.OPS.check(sum(limits.check_calls(ops, callees, lambda name: module[name].name.location).values()))
 
 
 def _verify_function(function: Function, primitives: Primitives) -> None:

@@ -10,11 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dnnc.errors import Error, unknown
+from dnnc.ir import limits
 
 FORMAT_VERSION = 1
-MOST_BYTES = 16 << 20
-
-_TOO_LARGE = f"a file of winners is at most {MOST_BYTES >> 20} MiB"
 
 
 class Winner(NamedTuple):
@@ -34,21 +32,27 @@ def to_json(winners: Iterable[Winner]) -> str:
     """A line for each, in the order given, so that a new winner is a small diff."""
     entries = ",".join(f"\n    {json.dumps(winner._asdict())}" for winner in winners)
     text = f'{{\n  "format": {FORMAT_VERSION},\n  "winners": [{entries}\n  ]\n}}\n'
-    if len(text) > MOST_BYTES:
-        raise Error(f"there are too many winners to export: {_TOO_LARGE}")
+    if len(text) > limits.WINNERS_BYTES.most:
+        raise Error(f"there are too many winners to export: {limits.WINNERS_BYTES}")
     return text
 
 
 def read_winners(path: Path) -> list[Winner]:
     try:
         with path.open("rb") as file:
-            if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
-                raise Error(_TOO_LARGE)
-        return _winners(json.loads(data))
+            limits.WINNERS_BYTES.check(len(data := file.read(limits.WINNERS_BYTES.most + 1)))
+        return _winners(json.loads(_without_trailing_commas(data.decode(json.detect_encoding(data)))))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Error(f"cannot read {path}: it is not JSON ({error})") from None
     except (OSError, ValueError, Error) as error:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _without_trailing_commas(text: str) -> str:
+    """Deleting the last winner's line leaves one."""
+    if not re.search(comma := r",(?=\s*+[]}])", text):
+        return text
+    return re.sub(rf'("(?:[^"\\]|\\.)*+"?)|{comma}', lambda found: found[1] or " ", text)
 
 
 def _winners(document: object) -> list[Winner]:
@@ -57,7 +61,7 @@ def _winners(document: object) -> list[Winner]:
             raise Error(f"it has format {version}, which needs a newer dnnc")
         case {"format": 1, "winners": list(entries)}:
             numbers: dict[tuple[str, str], int] = {}
-            winners = [_winner(number, entry) for number, entry in enumerate(entries, 1)]
+            winners = [checked(number, entry) for number, entry in enumerate(entries, 1)]
             for number, winner in enumerate(winners, 1):
                 if (first := numbers.setdefault(winner.key, number)) != number:
                     raise Error(f"{_title(number, winner.name)} has winner {first}'s computation and GPU; delete one")
@@ -65,7 +69,7 @@ def _winners(document: object) -> list[Winner]:
     raise Error('it is not {"format": 1, "winners": [...]}, as `dnnc cache export` writes')
 
 
-def _winner(number: int, entry: object) -> Winner:
+def checked(number: int, entry: object) -> Winner:
     if not isinstance(entry, dict):
         raise Error(f"winner {number} must be an object, not {reprlib.repr(entry)}")
     title = _title(number, entry.get("name"))

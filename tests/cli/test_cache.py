@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from dnnc.ir import limits
 from dnnc.tuning import store, winners
 
 ENTRY = {
@@ -83,7 +84,7 @@ def test_a_file_saved_on_windows(command, encoding):
         (document(OTHER | {"computation": "b"}), "'computation' must be 64"),
         (document(OTHER).replace("H100", r"\ud800"), "'gpu' must be text"),
         (document(OTHER, ENTRY, OTHER), "winner 3 ('f') has winner 1's computation and GPU"),
-        pytest.param(document() + " " * winners.MOST_BYTES, "at most 16 MiB", id="large"),
+        pytest.param(document() + " " * limits.WINNERS_BYTES.most, "at most 16 MiB", id="large"),
     ],
     ids=lambda text: text[-30:],
 )
@@ -99,6 +100,6 @@ def test_an_export_that_cannot_be_made(command, monkeypatch):
     store.add([winners.Winner(**ENTRY)])
     assert "overwrite the store" in command("cache export cache/tunings.sqlite")[2]
     assert "cannot write" in command("cache export nowhere/out.json")[2]
-    monkeypatch.setattr(winners, "MOST_BYTES", 100)
+    monkeypatch.setattr(limits, "WINNERS_BYTES", limits.WINNERS_BYTES._replace(most=100))
     assert "too many winners" in command("cache export")[2]
     assert listed(command) == [ENTRY]

@@ -1,6 +1,6 @@
 """oneDNN's problems, from benchdnn's command lines and batch files and from `ONEDNN_VERBOSE` logs."""
 
-from dnnc.frontends.benchdnn.batch import read_batch, read_line, read_text
+from dnnc.frontends.benchdnn.batch import read_batch, read_line
 from dnnc.frontends.benchdnn.drivers import translate
 from dnnc.frontends.benchdnn.log import is_log, read_log
 from dnnc.frontends.benchdnn.problem import Invalid, Problem, Reading
@@ -15,6 +15,5 @@ __all__ = [
     "read_batch",
     "read_line",
     "read_log",
-    "read_text",
     "translate",
 ]

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from dnnc.api.loading import file_errors
+from dnnc.api.loading import read_text
 from dnnc.errors import Error, Location, located, unknown
 from dnnc.frontends.benchdnn.drivers import DRIVERS, require_driver
 from dnnc.frontends.benchdnn.problem import Problem, Reading
+from dnnc.ir import limits
 
-_MOST_PROBLEMS = 1_000_000
-_MOST_NESTING = 32
 _OTHER_DRIVERS = ("brgemm", "gated_mlp", "graph", "sdpa", "self", "zeropad")
 _OLDER_NAMES = {"bia_dt": "bia-dt"}
 _OF_THE_HARNESS = (
@@ -25,11 +25,6 @@ _OF_THE_HARNESS = (
     *("repeats-per-prb", "skip-impl", "start", "stream-kind", "summary", "verbose"),
 )
 """They say how benchdnn itself runs, times and reports."""
-
-
-def read_text(path: Path) -> str:
-    with file_errors("read", path):
-        return path.read_text(encoding="utf-8-sig")
 
 
 def read_line(line: str, driver: str | None = None) -> Reading:
@@ -51,13 +46,18 @@ class _Reader:
         self.reading = Reading()
         self._driver = driver and require_driver(driver)
         self._settings: dict[str | None, dict[str, str]] = defaultdict(dict)
+        self._includes = self._characters = self._combinations = 0
 
     def _include(self, path: Path, including: list[Path]) -> None:
-        if len(including) > _MOST_NESTING:
-            raise Error(f"--batch nests more than {_MOST_NESTING} deep: {path} may include itself")
+        if len(including) > limits.NESTING.most:
+            raise Error(f"{limits.NESTING}: {path} may include itself")
+        self._includes += 1
+        limits.INCLUDES.check(self._includes)
         self.read(read_text(path), str(path), [*including, path])
 
     def read(self, text: str, file: str, including: list[Path]) -> None:
+        self._characters += len(text)
+        limits.TEXT_BYTES.check(self._characters)
         for word, location in _words(text, file):
             with located(location):
                 name, has_value, value = re.sub(r"^-v([0-9]+)$", r"--verbose=\1", word).partition("=")
@@ -87,15 +87,15 @@ class _Reader:
         driver = self._require_driver()
         lists = {name: values.split(",") for name, values in self._settings[driver].items() if name != "match"}
         pattern = self._settings[driver].get("match", "")
-        for count, values in enumerate(itertools.product(*lists.values()), len(self.reading.problems)):
-            if count >= _MOST_PROBLEMS:
-                raise Error(f"the options expand to more than {_MOST_PROBLEMS} problems")
+        self._combinations += math.prod(map(len, lists.values()))
+        limits.PROBLEMS.check(self._combinations)
+        for values in itertools.product(*lists.values()):
             options = {name: value for name, value in zip(lists, values, strict=True) if value}
             problem = Problem(driver, options, descriptor, location)
             try:
                 if re.search(pattern, str(problem)):
                     self.reading.problems.append(problem)
-            except re.error as error:
+            except (re.error, OverflowError, RecursionError) as error:
                 raise Error(f"--match={pattern} is not a regular expression: {error}") from None
 
     def _require_driver(self) -> str:

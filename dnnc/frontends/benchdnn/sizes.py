@@ -84,7 +84,7 @@ class Settings:
     def __init__(self, options: Options, names: str, spatial: str = "") -> None:
         known = ["mb", *names.split(), *(letter + axis for letter in spatial for axis in "dhw")]
         text = _without_name(options.problem.descriptor)
-        if not text or _SETTING.sub("", text):
+        if not re.fullmatch(f"(?>{_SETTING.pattern})+", text):
             raise Error(f"expected sizes by name, as in mb2{known[1]}16, not {options.problem.descriptor!r}")
         self._values = dict(_SETTING.findall(text))
         for name, value in self._values.items():
