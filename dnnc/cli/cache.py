@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from dnnc.api.loading import file_errors
 from dnnc.cli import options
+from dnnc.cli.saving import saving
 from dnnc.display import print_json, print_table
 from dnnc.errors import Error
 from dnnc.tuning import store
@@ -49,10 +49,10 @@ def export(file: Annotated[Path | None, typer.Argument(help="By default, standar
     if file is None:
         print(text, end="")
         return
-    with file_errors("write", file):
+    with saving(file) as new:
         if file.exists() and store.store_path().exists() and file.samefile(store.store_path()):
             raise Error(f"the export would overwrite the store, {file}")
-        file.write_text(text, encoding="utf-8")
+        new.write_text(text, encoding="utf-8")
     print(f"exported {len(winners)} winner(s) to {file}", file=sys.stderr)
 
 

@@ -13,10 +13,10 @@ import torch
 import typer
 
 from dnnc.api.compiled import Compiled
-from dnnc.api.loading import file_errors
 from dnnc.cli import options, sources
 from dnnc.cli.diagram import draw_groups
 from dnnc.cli.options import Problem
+from dnnc.cli.saving import saving
 from dnnc.display import print_json, progress, track
 from dnnc.errors import Error, located
 from dnnc.ir.printer import print_graph, print_groups
@@ -63,8 +63,8 @@ def compile_file(
         with progress() as bar:
             texts = [stage_text(problem, emit, gpu, is_local=target is None) for problem in track(bar, problems)]
         if output is not None:
-            with file_errors("write", output):
-                output.write_text("\n".join(texts), encoding="utf-8")
+            with saving(output) as new:
+                new.write_text("\n".join(texts), encoding="utf-8")
         if json:
             print_json([p.describe() | {"stage": emit, "text": text} for p, text in zip(problems, texts, strict=True)])
         elif output is None:

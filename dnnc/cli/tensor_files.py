@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -12,36 +13,43 @@ import safetensors.torch
 import torch
 
 from dnnc.api.loading import file_errors
+from dnnc.cli.saving import saving
 from dnnc.errors import Error
 from dnnc.ir.dtypes import DType
 from dnnc.runtime.evaluator import round_to
 
+_UNFIT_NAMES = {".npz": r"\x00|(^|[/\\])\.\.[/\\]", ".safetensors": r"\A__metadata__\Z"}
+"""A `.npz` is an archive, in which a name is a path: it ends at a NUL, and must not lead out of its folder."""
 
-def require_format(path: Path) -> None:
-    if path.suffix not in (".npz", ".safetensors"):
+
+def require_format(path: Path) -> str:
+    if (suffix := path.suffix.lower()) not in _UNFIT_NAMES:
         raise Error(f"{path} must be a .npz or a .safetensors file")
+    return suffix
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    require_format(path)
     with file_errors("read", path):
-        if path.suffix == ".safetensors":
+        if require_format(path) == ".safetensors":
             return safetensors.torch.load_file(path)
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
                 return {name: torch.from_numpy(x.astype(x.dtype.newbyteorder("="))) for name, x in arrays.items()}
-        except (zipfile.BadZipFile, zlib.error, TypeError, AttributeError, EOFError) as error:
+        except (zipfile.BadZipFile, zlib.error, TypeError, AttributeError, EOFError, RuntimeError) as error:
             raise ValueError(f"it is not an archive of numeric arrays ({error})") from None
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
     """Row-major. NumPy has no bf16 or 8-bit floats, so a `.npz` holds them as f32, which loses nothing."""
     dense = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    with file_errors("write", path):
-        if path.suffix == ".safetensors":
-            safetensors.torch.save_file(dense, path)
+    suffix = require_format(path)
+    if unfit := [name for name in tensors if re.search(_UNFIT_NAMES[suffix], name)]:
+        raise Error(f"a {suffix} file cannot hold a tensor named {unfit[0]!r}; take the other format")
+    with saving(path) as new:
+        if suffix == ".safetensors":
+            safetensors.torch.save_file(dense, new)
             return
-        with zipfile.ZipFile(path, "w") as archive:
+        with zipfile.ZipFile(new, "w") as archive:
             for name, tensor in dense.items():
                 is_foreign = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Annotated
 
 import torch
@@ -41,7 +42,7 @@ def tune_files(
 def _tune(problems: Sequence[Problem], device: torch.device, budget: float, json: bool) -> None:
     bandwidth, records = Timer(device).copy_bandwidth(), []
     rows: list[list[object]] = []
-    with progress() as bar, session.tune(budget, report.showing(bar)) as outcomes:
+    with progress() as bar, session.tune(budget, report.showing(bar)) as outcomes, _interruptible(outcomes):
         for problem in track(bar, problems):
             problem.call(problem.random_inputs(device), device)()
             for found in outcomes[len(rows) :]:
@@ -53,8 +54,18 @@ def _tune(problems: Sequence[Problem], device: torch.device, budget: float, json
         print_json(records)
     elif rows:
         print_table(["function", *report.HEADERS], rows)
-    left = f"the budget left {len(skipped)} untuned" if skipped else "every kernel has a winner"
+    left = f"the budget or the memory left {len(skipped)} untuned" if skipped else "every kernel has a winner"
     print(f"tuned {len(rows)} kernel(s); {left}; the store is {store_path()}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _interruptible(outcomes: Sized) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        kept = f"{len(outcomes)} new winner(s) are in {store_path()}"
+        print(f"interrupted: {kept}, and the same command goes on from there", file=sys.stderr)
+        raise typer.Exit(130) from None
 
 
 def _check(problems: Sequence[Problem], device: torch.device, json: bool) -> None:

@@ -17,13 +17,13 @@ from triton._C.libtriton import ir as mlir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
-from triton.runtime.cache import get_cache_manager
 
+from dnnc.errors import Error
 from dnnc.lowering import kernel as ir
 from dnnc.lowering.printer import print_kernel, triton_type
 from dnnc.lowering.schedules import Config
 from dnnc.lowering.target import Target
-from dnnc.runtime import early_loads, interpreter, ptxas
+from dnnc.runtime import disk_cache, early_loads, interpreter, ptxas
 from dnnc.triton_kernels.threads import TRITON_BYTES
 
 # The passes form the fused multiply-adds that are allowed, and only kernels that ask for it flush subnormals.
@@ -88,14 +88,13 @@ def binary(kernel: Kernel) -> Binary:
     """From Triton's cache folder, if it is there. The caller holds `LANGUAGE_LOCK`, or is alone in its process."""
     options = kernel.capability, kernel.warps, kernel.registers, kernel.loads_early
     described = kernel.source, kernel.types, kernel.aligned, options
-    folder = get_cache_manager(_digest(repr((described, _toolchain(), get_cache_invalidating_env_vars()))))
-    if file := folder.get_file("binary"):
-        stored = Path(file).read_bytes()
+    key = _digest(repr((described, _toolchain(), get_cache_invalidating_env_vars())))
+    if stored := disk_cache.read(key):
         cubin, shared_bytes = stored[4:], int.from_bytes(stored[:4])
     else:
         asm, shared_bytes = _compile(kernel)
         cubin = asm["cubin"]
-        folder.put(shared_bytes.to_bytes(4) + cubin, "binary")
+        disk_cache.write(key, shared_bytes.to_bytes(4) + cubin)
     if kernel.layout:
         assert 0 < shared_bytes <= TRITON_BYTES
         return Binary(cubin, TRITON_BYTES + kernel.layout.shared_bytes)
@@ -131,7 +130,10 @@ def _compile(kernel: Kernel) -> Assembly:
     )
     asm, metadata = {}, {"target": target, **vars(options)}
     for name, stage in stages.items():
-        module = stage(module, metadata)
+        try:
+            module = stage(module, metadata)
+        except OSError as error:
+            raise Error(f"cannot compile {kernel.name}: {error}; the assembler needs room in TMPDIR") from error
         module = early_loads.load_early(module) if name == "ttgir" and kernel.loads_early else module
         module = ptxas.avoid_miscompiles(module) if name == "ptx" else module
         asm[name] = module if name == "cubin" else str(module)

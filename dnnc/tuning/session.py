@@ -7,6 +7,7 @@ import math
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -61,16 +62,26 @@ class Tuner(Untuned):
             left = self.deadline - time.monotonic()
             if device.type != "cuda" or left <= 0 or torch.cuda.is_current_stream_capturing():
                 return super().on_miss(region, sizes, device)
-            with silenced():  # printing would count towards the candidates' times
-                bench, on_progress = Bench(region, sizes, device), partial(self.on_progress, region.name)
-                limits = replace(self.limits, seconds=min(self.limits.seconds, left))
-                outcome = search.search(bench, default := self.guess(region), self.workers, limits, on_progress)
-        if outcome.config == default and time.monotonic() > self.deadline:
+            outcome = self._search(region, sizes, device, default := self.guess(region), left)
+        if outcome is None or (outcome.config == default and time.monotonic() > self.deadline):
             return super().on_miss(region, sizes, device)  # storing it would keep a later run from looking further
         log("tuned", f"@{region.name}: {outcome.config}; {outcome.before:.1f} to {outcome.after:.1f} us")
         store.save(region, outcome.config, outcome.after)
         self.outcomes.append(outcome)
         return outcome.config
+
+    def _search(
+        self, region: Region, sizes: Sizes, device: torch.device, default: Config, seconds: float
+    ) -> search.Outcome | None:
+        """None if there is no room for it. The call itself needs no scratch data, so it may still fit."""
+        limits = replace(self.limits, seconds=min(self.limits.seconds, seconds))
+        try:
+            with silenced():  # printing would count towards the candidates' times
+                bench, on_progress = Bench(region, sizes, device), partial(self.on_progress, region.name)
+                return search.search(bench, default, self.workers, limits, on_progress)
+        except torch.OutOfMemoryError:
+            warnings.warn(f"dnnc leaves {region.name!r} untuned: the GPU has no memory for a search", stacklevel=1)
+            return None
 
 
 chooser = Untuned()

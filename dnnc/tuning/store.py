@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import sqlite3
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from functools import cache
@@ -19,7 +20,7 @@ from dnnc.errors import Error
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules import Config, ranked_configs
 from dnnc.lowering.target import Target
-from dnnc.tuning.winners import Winner, read_winners
+from dnnc.tuning.winners import Winner, checked, read_winners
 
 FORMAT_VERSION = 1
 
@@ -75,7 +76,10 @@ def clear() -> int:
 def _candidates(key: tuple[str, str]) -> Iterator[Winner]:
     if (file := os.environ.get("DNNC_TUNINGS")) and key in (shared := _shared_winners(file)):
         yield shared[key]
-    yield from _select("WHERE computation = ? AND gpu = ?", key)
+    try:
+        yield from _select("WHERE computation = ? AND gpu = ?", key)
+    except Error as error:
+        warnings.warn(f"dnnc goes on without stored winners: {error}", stacklevel=1)
 
 
 @cache
@@ -92,7 +96,11 @@ def _select(clause: str, values: Sequence[str] = ()) -> list[Winner]:
         return []
     with _connect() as database:
         rows = database.execute(f"SELECT gpu, name, config, microseconds, computation FROM winners {clause}", values)
-        return [Winner(gpu, name, json.loads(config), *rest) for gpu, name, config, *rest in rows]
+        try:
+            found = (Winner(gpu, name, json.loads(config), *rest) for gpu, name, config, *rest in rows)
+            return [checked(number, winner._asdict()) for number, winner in enumerate(found, 1)]
+        except (Error, TypeError, ValueError, RecursionError) as error:
+            raise sqlite3.DataError(f"a row is damaged ({error})") from None
 
 
 def key_of(computation: str, target: Target) -> tuple[str, str]:
@@ -127,5 +135,7 @@ def _connect() -> Iterator[sqlite3.Connection]:
             if version == 0:
                 database.executescript(_SCHEMA)
             yield database
-    except (OSError, sqlite3.Error, json.JSONDecodeError) as error:
-        raise Error(f"cannot use the tuning store {path}: {error}; delete it, or set DNNC_CACHE_DIR") from error
+    except (OSError, sqlite3.Error) as error:
+        is_intact = isinstance(error, OSError | sqlite3.OperationalError)  # as when it is full, read-only or locked
+        advice = "set DNNC_CACHE_DIR to another folder" + ", or delete it" * (not is_intact)
+        raise Error(f"cannot use the tuning store {path}: {error}; {advice}") from error

@@ -49,6 +49,7 @@ class Workers:
 def _become_a_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # training frameworks catch it
+    warnings.simplefilter("ignore")  # each would repeat what the parent says
     gc.freeze()  # collecting the parent's garbage could free its tensors
     os.nice(5)
 

@@ -60,6 +60,7 @@ def test_a_store_of_format_1_is_read(defaults, tmp_path):
     assert [(x.name, x.microseconds) for x in read_winners(export(tmp_path))] == [("f", 2.5)]
 
 
+@pytest.mark.filterwarnings("ignore:.*newer dnnc")
 def test_a_newer_or_a_damaged_store_is_left_alone():
     legal = ranked_configs(region())
     store.save(region(), legal[0], 1.0)
@@ -68,8 +69,8 @@ def test_a_newer_or_a_damaged_store_is_left_alone():
     with pytest.raises(dnnc.Error, match="newer dnnc"):
         store.save(region(), legal[1], 1.0)
     store.store_path().write_text("not a database")
-    with pytest.raises(dnnc.Error, match="cannot use the tuning store"):
-        store.find(region())
+    with pytest.warns(UserWarning, match="cannot use the tuning store"):
+        assert store.find(region()) is None
     assert store.store_path().read_text() == "not a database"
 
 
