@@ -199,6 +199,7 @@ def within_limits(size: Size) -> Size:
     """For each step of a user's arithmetic on dims, since a few steps can make a formula of any length."""
     names, depth = _written_out(size)
     limits.FORMULA_NAMES.check(names)
+    limits.FORMULA_DEGREE.check(max(map(len, terms(size)), default=0))
     limits.NESTING.check(depth)
     return size
 

@@ -34,6 +34,7 @@ OPS = Limit(200_000, "a module has at most {} ops, with its loops and calls writ
 NESTING = Limit(32, "functions, batch files and a formula's divisions nest at most {} deep")
 UNROLLED = Limit(1024, "dnnc unrolls a loop or a stack of layers, and so takes at most {} trips or layers")
 FORMULA_NAMES = Limit(4096, "a formula has at most {} names when it is multiplied out")
+FORMULA_DEGREE = Limit(64, "a term of a formula has at most {} factors")
 FORMULA_TERMS = Limit(16_384, "arithmetic on named dims multiplies at most {} pairs of terms")
 FOLDED_ELEMENTS = Limit(16_384, "a value that shapes the graph has at most {} elements")
 FOLDING_STEPS = Limit(262_144, "a value that shapes the graph is found in at most {} steps")
