@@ -25,6 +25,7 @@ from pathlib import Path
 import torch
 
 import dnnc
+from dnnc.api.loading import read_text
 from dnnc.cli.emit import Stage, stage_text
 from dnnc.cli.run import run_once
 from dnnc.cli.sources import replayed
@@ -125,9 +126,7 @@ def main():
     given = parser.parse_args()
 
     files = sorted(given.folder.glob(given.files))
-    problems = [
-        x for file in files for x in benchdnn.read_batch(benchdnn.read_text(file), file, file.parent.name).problems
-    ]
+    problems = [x for file in files for x in benchdnn.read_batch(read_text(file), file, file.parent.name).problems]
     if not problems:
         parser.error(f"{given.folder / given.files} has no problems")
     order = random.Random(given.seed).sample(range(len(problems)), len(problems))
