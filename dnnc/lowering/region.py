@@ -11,6 +11,7 @@ from dnnc.ir import expr
 from dnnc.ir.expr import Index, Size, Symbol
 from dnnc.ir.graph import Map, Node, Pick, Scan, Scatter
 from dnnc.ir.groups import Element, Group
+from dnnc.ir.maps import is_draw
 from dnnc.ir.printer import label_nodes, print_nodes
 from dnnc.lowering.builder import Builder
 from dnnc.lowering.emitter import Emitter, Point
@@ -130,6 +131,11 @@ class Region:
     @cached_property
     def ops(self) -> int:
         return sum(isinstance(node, Map) for node in self.group.nodes())
+
+    @cached_property
+    def draws(self) -> int:
+        """Of random numbers, each of which is some forty instructions."""
+        return sum(map(is_draw, self.group.nodes()))
 
     @cached_property
     def fingerprint(self) -> str:

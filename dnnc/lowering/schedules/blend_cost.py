@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from dnnc.ir import expr
 from dnnc.ir.graph import Dot
-from dnnc.ir.maps import is_draw
 from dnnc.lowering.products import LEAST_TILE, LOADED_BYTES_PER_US, flops_per_microsecond, is_plain, least_depth
 from dnnc.lowering.region import Region
 from dnnc.lowering.schedules.config import Config, Estimates, powers_of_two
@@ -25,7 +24,7 @@ _LAVISHNESS = 1.35
 """How many times the registers that it needs the assembler takes."""
 _SCORES_PER_US = 1.6e4
 _DRAWS_PER_US = 3e3
-_DRAW_REGISTERS = 1.5
+_DRAW_REGISTERS = 2.5
 _STEP_US = 0.25
 _BLOCK_US = 2.0
 _LAUNCH_US = 2.5
@@ -94,7 +93,6 @@ class _Problem:
         """Whether the factors go from memory straight to the tensor cores."""
         self.vectors = sum(is_once_a_column(Use(group, read.at)) for read in group.reads)
         """How many reads have an element for each column of the scores."""
-        self.draws = sum(map(is_draw, group.nodes()))
         self.words = max(x.dtype.itemsize for x in dots) // 4
 
     def is_wgmma(self, config: Config) -> bool:
@@ -126,7 +124,7 @@ class _Problem:
 
     def registers(self, config: Config) -> float:
         (height, step, width), group = config.lanes, self.region.group
-        tiles = len(group.products) * width + (len(group.scores) + 0.25 + _DRAW_REGISTERS * self.draws) * step
+        tiles = len(group.products) * width + (len(group.scores) + 0.25 + _DRAW_REGISTERS * self.region.draws) * step
         held = 0 if self.is_wgmma(config) else sum(self.depths.values()) * self.itemsize / 4
         return (
             height * (tiles * self.words + held) * (2 if self.is_plain else 1) / config.threads
@@ -145,7 +143,7 @@ class _Problem:
         speed = 1.3 if height >= WGMMA_ROWS else 0.8
         flops = 2 * height * step * (sum(self.depths.values()) + len(group.products) * width)
         multiplying, loading = flops / self.rate / speed, self.loaded_bytes(config) / LOADED_BYTES_PER_US
-        elementwise = height * (step + width / 8) / _SCORES_PER_US + height * step * self.draws / _DRAWS_PER_US
+        elementwise = height * (step + width / 8) / _SCORES_PER_US + height * step * self.region.draws / _DRAWS_PER_US
         blocks = self.tiles(config) * config.pieces
         turns = math.ceil(blocks / target.multiprocessors)
         fitting = (

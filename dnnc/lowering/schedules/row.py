@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 from dnnc.ir.dtypes import F32
 from dnnc.ir.reductions import state_dtypes
@@ -34,6 +35,8 @@ def configs(region: Region) -> Estimates:
         if config.unroll[0] > 1:
             scatter = rows.length * itemsize / 400 if config.lanes[1] == 1 else 8 / stretch
             overhead += scatter * (1 + 4 * rows.writes_rows)
+        # Small blocks draw while others load.
+        overhead += 0.1 * region.draws * max(math.log2(config.lanes[0] * min(rows.length, 1024) / 1024), 0)
         return rows.estimate(config, threads, threads > 32, overhead + 0.1 * (vector * itemsize < 4))
 
     for (lanes, unroll), warps in itertools.product(rows.whole_rows(), (1, 2, 4, 8, 16)):
