@@ -2,6 +2,7 @@
 
 import gc
 import random
+import statistics
 import sys
 import timeit
 from functools import partial
@@ -11,7 +12,7 @@ from dnnc.passes.differentiate import Derivative
 from dnnc.passes.expand import expand
 from dnnc.runtime.executable import Executable
 
-SIZES, OPS_TIMED, TARGET = (200, 2000), 10_000, 12
+SIZES, ROUNDS, TARGET = (200, 2000), 5, 12
 GRAPHS = {
     "elementwise": ["tanh({last})", "add({last}, {any})", "abs({last})", "mul({last}, {near})"],
     "row reductions": ["tanh({last})", "add({last}, %x)", "softmax({last}, axis = 1)", "mul({last}, 1.5)"],
@@ -34,17 +35,19 @@ def run_passes(function):
     return Executable(derivative.forward), Executable(derivative.backward((0,), [None, None]))
 
 
-def seconds(ops, size):
-    """A mean over the same number of ops at each size, so that both pay their share of collecting garbage."""
-    runs = OPS_TIMED // size
-    return timeit.timeit(partial(run_passes, program(ops, size)), gc.enable, number=runs) / runs
+def seconds(ops):
+    """For each size. They take turns at the same number of ops, so both meet the same load and the same garbage."""
+    timers = [timeit.Timer(partial(run_passes, program(ops, size)), gc.enable) for size in SIZES]
+    runs = [SIZES[-1] // size for size in SIZES]
+    rounds = [[timer.timeit(n) / n for timer, n in zip(timers, runs, strict=True)] for _ in range(ROUNDS)]
+    return map(statistics.fmean, zip(*rounds, strict=True))
 
 
 def main():
     print("| graph | 200 ops, ms | 2,000 ops, ms | ratio |\n| --- | ---: | ---: | ---: |")
     ratios = []
     for name, ops in GRAPHS.items():
-        small, large = (seconds(ops, size) for size in SIZES)
+        small, large = seconds(ops)
         ratios.append(large / small)
         print(f"| {name} | {1e3 * small:.0f} | {1e3 * large:.0f} | {ratios[-1]:.1f}x |")
     sys.exit(max(ratios) > TARGET)

@@ -9,11 +9,14 @@ import torch
 from dnnc.api.arguments import bind_dims
 from dnnc.api.compiled import Compiled
 from dnnc.ir.graph import Dot, Scan, topological
+from dnnc.ir.scans import product_dtype
 from dnnc.runtime.checking import Tolerance
 from dnnc.runtime.evaluator import evaluate
 
 _NOISE_MARGIN = 32
 _TIE_REACH = 2**-19
+_ROUGH_TIE_REACH = 2**-16
+"""The error of the GPU's own tanh, which cells with 16-bit products use."""
 _TIE_MARGIN = 16
 
 
@@ -41,7 +44,9 @@ def errors_against_float64(
     if max(found := errors(noises)) <= 1 or not any(isinstance(node, Dot | Scan) for node in graph.nodes()):
         return found
     # A value next to a tie may round either way, and a product or a recurrence spreads that over many results.
-    ends = (evaluate(graph, everything, sizes, nudge=side * _TIE_REACH) for side in (-1, 1))
+    is_rough = any(isinstance(node, Scan) and product_dtype(node.body.nodes()) for node in graph.nodes())
+    nudge = _ROUGH_TIE_REACH if is_rough else _TIE_REACH
+    ends = (evaluate(graph, everything, sizes, nudge=side * nudge) for side in (-1, 1))
     reaches = [_distance(low, y) + _distance(high, y) for y, low, high in zip(expected, *ends, strict=True)]
     noises = [noise + _TIE_MARGIN * _mean(reach) for noise, reach in zip(noises, reaches, strict=True)]
     return list(map(min, found, errors(noises, list(map(_towards, results, expected, reaches)))))

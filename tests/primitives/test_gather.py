@@ -52,7 +52,7 @@ def test_the_gradient_of_repeated_indices_is_accurate_and_heeds_no_order():
 @pytest.mark.parametrize(("rows", "count"), [(3, 40), (50, 12), (12, 50)])
 def test_an_embeddings_gradient(rows, count):
     function = compiled(f"%x: f32[{rows}, 6], %index: s64[{count}, 1]", "%y = gather(%x, %index, axis = 0)")
-    index = torch.randint(-1, rows // 2 + 1, (count, 1), device=DEVICE).index_fill(0, tensor(5, torch.long), rows)
+    index = torch.cat([torch.randint(-1, rows // 2 + 1, (count - 1, 1)), torch.tensor([[rows]])]).to(DEVICE)
     is_there = (index >= 0) & (index < rows)
     assert_matches(lambda x: function(x, index), lambda x: x[index[:, 0] % rows] * is_there, randn(rows, 6))
 
