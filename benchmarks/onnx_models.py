@@ -81,7 +81,8 @@ def images(batch, size=224):
 def export(model, example, path, dims, dynamo):
     """`dims` names the dims of the input that may vary."""
     model.eval()(example)
-    sizes = {"dynamic_shapes": (dims,)} if dynamo else {"dynamic_axes": {"x": dims}}
+    if_possible = dict.fromkeys(dims, torch.export.Dim.AUTO)
+    sizes = {"dynamic_shapes": (if_possible,)} if dynamo else {"dynamic_axes": {"x": dims}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, (example,), path, input_names=["x"], dynamo=dynamo, verbose=False, **sizes)
     return path

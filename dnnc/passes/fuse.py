@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from dnnc.ir.expr import Index, Shape, Size, has_digits, indices, locate, nesting, of, only_atom
 from dnnc.ir.graph import (
@@ -30,10 +29,11 @@ from dnnc.ir.graph import (
     topological,
     without_views,
 )
-from dnnc.ir.groups import Element, Group, spread, without_ones
+from dnnc.ir.groups import Element, Group, without_ones
 from dnnc.ir.maps import is_widening
 from dnnc.ir.printer import print_op, print_shaped
 from dnnc.ir.views import replaced
+from dnnc.passes.agenda import Agenda
 from dnnc.passes.ancestry import CHEAP_OPS, trace_ancestry
 from dnnc.passes.order import around_scans, pair_scans
 from dnnc.passes.uses import (
@@ -54,7 +54,6 @@ from dnnc.passes.uses import (
 from dnnc.verbose import log
 
 _MOST_WINDOW_REPEATS = 11
-_MOST_WRITES = 8
 _MOST_NESTING = 3
 
 
@@ -77,11 +76,7 @@ class _Fuser:
         self.uses: dict[Node, dict[Use, None]] = defaultdict(dict)
         self.wanted: dict[Group, set[Node]] = defaultdict(set)
         self.read_whole: set[Node] = set()
-        self.groups: dict[Group, int] = {}
-        """From the last to run to the first, with rising numbers."""
-        self.turn = 0
-        self.sinks: dict[Group, None] = {}
-        self.sweeps: dict[tuple[Node, bool], Group] = {}
+        self.agenda = Agenda(self.ancestry)
         self.picks: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
             if isinstance(node, Pick):
@@ -91,7 +86,7 @@ class _Fuser:
         for node in reversed(self.nodes):
             if not isinstance(node, Pick):
                 self._place(node, self.picks.get(node, [node]))
-        return list(reversed(self.groups))
+        return list(reversed(self.agenda.turns))
 
     def _place(self, node: Node, results: list[Node]) -> None:
         if self.ancestry[node].scores:
@@ -117,7 +112,8 @@ class _Fuser:
             if uses := self._uses(results):
                 log("unfused", f"{_title(node, results)} in @{self.name}: {refusal}")
             self._load(results)
-            self._write(node, [r for r in results if r in self.stored or self.uses[r]], [self._home(node, not uses)])
+            home = self.agenda.home(node, {use.group for use in uses})
+            self._write(node, [r for r in results if r in self.stored or self.uses[r]], [home])
 
     def _uses(self, results: list[Node]) -> list[Use]:
         return list({use: None for result in results for use in self.uses[result]})
@@ -195,20 +191,20 @@ class _Fuser:
         wide = [group for group in fitting if len(group.axes) > len(indices(*readers[group][0].at))]
         if not wide and len(readers) > 1:
             return []
-        host = max(wide or fitting, key=self.groups.__getitem__)
+        host = max(wide or fitting, key=self.agenda.turns.__getitem__)
         uses = readers.pop(host)
         if readers or not self.stored.isdisjoint(results):
             if uses[1:] or not is_one_to_one(node, uses[0].at):
                 return []
             riders = [group for group in readers if not host.matrix and self._can_ride(node, readers[group])]
-            is_late = any(self.groups[group] > self.groups[host] for group in readers.keys() - riders)
+            is_late = any(self.agenda.turns[group] > self.agenda.turns[host] for group in readers.keys() - riders)
             if (is_late and not _reads_only_inputs(host)) or not visits_once(node, uses[0], may_set_rows=True):
                 return []
             for group in riders:
                 pairs = zip(map(only_atom, readers[group][0].at), uses[0].at, strict=True)
                 self._move(group, host, {axis: i for axis, i in pairs if isinstance(axis, Index)})
             if is_late:
-                self._run_first(host)
+                self.agenda.run_first(host)
         return uses
 
     def _can_ride(self, node: Node, uses: list[Use]) -> bool:
@@ -216,7 +212,7 @@ class _Fuser:
         group, at = uses[0]
         is_plain = not (group.spaces or group.matrix or group.windows or group.lookups or uses[1:])
         has_rows = is_one_to_one(node, at) and set(map(only_atom, at)) - {None} == set(group.axes)
-        return is_plain and has_rows and group in self.sinks and _reads_only_inputs(group)
+        return is_plain and has_rows and group in self.agenda.sinks and _reads_only_inputs(group)
 
     def _move(self, group: Group, into: Group, bindings: Mapping[Index, Size]) -> None:
         """Restates all that a group without reductions or products has and wants, over other axes."""
@@ -229,11 +225,7 @@ class _Fuser:
             self.uses[node] = dict.fromkeys(moved)
         if into is not group:
             self.wanted[into] |= self.wanted.pop(group)
-            del self.groups[group], self.sinks[group]
-
-    def _run_first(self, group: Group) -> None:
-        self.groups.pop(group, None)
-        self.groups[group] = self.turn = self.turn + 1
+            del self.agenda.turns[group], self.agenda.sinks[group]
 
     def _want(self, node: Node, group: Group, at: Shape) -> None:
         self.uses[node][Use(group, at)] = None
@@ -249,54 +241,8 @@ class _Fuser:
             use.group.writes += [Element(result, use.at) for result in results]
             self._compute(node, use)
 
-    def _home(self, node: Node, is_sink: bool) -> Use:
-        """A new group; or, for a result that nothing reads, that of another such result of the same inputs."""
-        shape, own = node.operands[0].shape if isinstance(node, Scatter) else node.shape, self.ancestry[node]
-        if own.blends and not own.reductions and (shared := self._share_sweep(node)):
-            return shared
-        for group in self.sinks if is_sink else ():
-            theirs = self.ancestry[group.writes[0].node]
-            if without_ones(shape) != tuple(axis.extent for axis in group.axes) or own.reductions != theirs.reductions:
-                continue
-            use = Use(group, spread(group.axes, shape))
-            if (
-                (not isinstance(node, Reduce) or isinstance(node, Window) or are_once_a_row(node, [use]))
-                and not (own.follows_product or theirs.follows_product or group.matrix)
-                and (own.inputs & theirs.inputs or not (group.axes or own.reductions))
-                and len(group.writes) < _MOST_WRITES
-            ):
-                return use
-        axes = tuple(Index(f"a{dim}", extent) for dim, extent in enumerate(without_ones(shape)))
-        self._run_first(group := Group(axes, axes))
-        if is_sink:
-            self.sinks[group] = None
-        self.sweeps |= dict.fromkeys(own.blends, group)
-        return Use(group, spread(axes, shape))
-
-    def _share_sweep(self, node: Node) -> Use | None:
-        """The group of another blend of the same scores, as the keys' gradient is to the values'."""
-        group = next((self.sweeps[x] for x in self.ancestry[node].blends if x in self.sweeps), None)
-        if not group or group.spaces or group.writes[0].node.shape != node.shape:
-            return None
-        use, earlier = Use(group, group.writes[0].at), self._with_sources(group)
-        fits = not isinstance(node, Dot) or (can_multiply(node, use) and agree_on_a_matrix(node, [use]))
-        if not fits or any(reader in earlier for reader, _ in self.uses[node]) or len(group.writes) >= _MOST_WRITES:
-            return None
-        for source in earlier:
-            self._run_first(source)
-        return use
-
-    def _with_sources(self, group: Group) -> list[Group]:
-        """It, and those so far that must run before it, from the last to the first."""
-        found, needed = [group], {read.node for read in group.reads}
-        for other in reversed(list(takewhile(lambda x: x is not group, reversed(self.groups)))):
-            if any(write.node in needed for write in other.writes):
-                found.append(other)
-                needed.update(read.node for read in other.reads)
-        return found
-
     def _start_recurrence(self, node: Scan, results: list[Node]) -> None:
-        self._run_first(group := Group((), (), writes=[Element(result, ()) for result in results]))
+        self.agenda.run_first(group := Group((), (), writes=[Element(result, ()) for result in results]))
         for source in node.operands:
             while isinstance(source, View) or is_widening(source):
                 (source,) = source.operands

@@ -9,7 +9,9 @@ from itertools import zip_longest
 import torch
 
 from dnnc.ir import expr
-from dnnc.ir.graph import Dot
+from dnnc.ir.dtypes import DType
+from dnnc.ir.graph import Dot, Node
+from dnnc.ir.maps import is_widening
 from dnnc.lowering.region import Region
 from dnnc.lowering.target import Buffer
 from dnnc.runtime.buffers import Allocation
@@ -34,6 +36,7 @@ class Bench:
         for buffer in _statistics(region):
             self._tensors[buffer].abs_().add_(1)
         self._written = [region.buffers[write.node] for write in region.group.writes]
+        self._precisions = {region.buffers[node]: _precision(node) for node, _ in region.group.writes}
         self._tolerance = Tolerance(region.group.nodes())
         self._drift = _drift(region)
         self._expected: list[torch.Tensor] = []
@@ -70,7 +73,12 @@ class Bench:
         if got.dtype is torch.half:  # made-up statistics can take results to where a last place decides on overflow
             got, want = (x.clamp(-_LARGEST_HALF, _LARGEST_HALF) for x in (got, want))
         noise = self._drift and self._drift * float(want.float().abs().nanmean())
-        return self._tolerance.error(got, want, buffer.dtype, noise) <= 1
+        return self._tolerance.error(got, want, self._precisions[buffer], noise) <= 1
+
+
+def _precision(node: Node) -> DType:
+    """Under autocast, a weight's gradient is rounded to 16 bits and then widened."""
+    return node.operands[0].dtype if is_widening(node) and node.operands[0].dtype.bits == 16 else node.dtype
 
 
 def _far_from(integers: torch.Tensor) -> torch.Tensor:

@@ -22,3 +22,12 @@ def test_a_wide_cell_may_sum_in_any_order_but_not_skip_a_row(monkeypatch):
             y[step, :rows] = h[:rows]
 
     assert [trial.is_right(lambda x=x: run(*x)) for x in ([1], [4], [9], [4, 25])] == [True, True, True, False]
+
+
+def test_a_widened_result_has_the_precision_that_it_was_rounded_to(monkeypatch):
+    graph = expand(compiled("%x: f32[64]", "%h = sin(%x) : bf16  %y = reorder(%h) : f32").function, {})
+    (stage,) = Executable(graph).plan([torch.empty(64, device="meta")], (), {}, Target(), session.chooser).stages
+    monkeypatch.setattr(bench, "Timer", lambda _: None)
+    trial = bench.Bench(stage.region, {}, DEVICE)
+    y = trial._tensors[trial._written[0]]
+    assert [trial.is_right(lambda x=x: y.fill_(x)) for x in (1, 1 + 2**-7, 1.1)] == [True, True, False]
