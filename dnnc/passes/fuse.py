@@ -46,6 +46,7 @@ from dnnc.passes.uses import (
     is_a_tile_of_scores,
     is_once_a_column,
     is_one_to_one,
+    is_walked_twice,
     keep_only,
     matrix_axes,
     visits_once,
@@ -149,6 +150,8 @@ class _Fuser:
             return "every row of a tile of scores would divide again"
         if ancestry.has_window and any(window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):
             return f"its window would be computed more than {_MOST_WINDOW_REPEATS} times inside another"
+        if isinstance(node, Window) and any(map(is_walked_twice, uses)):
+            return "its reader would compute it twice, and with no patches"
         is_cheap = ancestry.ops <= CHEAP_OPS and not (ancestry.has_window or ancestry.follows_product)
         fits = is_cheap or (in_one_group and len(uses) <= MOST_REPEATS)
         return None if fits else f"it is too costly to compute in {len(uses)} places"

@@ -15,6 +15,7 @@ from dnnc.ir.products import running_softmax
 MOST_REPEATS = 4
 _MOST_PRODUCTS = 4
 _MOST_COPIES = 16
+_LONGEST_HELD_ROW = 1 << 16
 
 
 class Use(NamedTuple):
@@ -103,6 +104,14 @@ def is_one_to_one(node: Node, index: Shape) -> bool:
             return False
         position, axes, step = position - step * of(axis), axes - {axis}, step * axis.extent
     return position == 0 and step == product(node.shape)
+
+
+def is_walked_twice(use: Use) -> bool:
+    """Whether it lies along rows that are measured and then written, and are too long to stay in registers."""
+    group, used = use.group, indices(*use.at)
+    space = group.space_of(group.writes[0])
+    length = product(axis.extent for axis in space if isinstance(axis.extent, int))
+    return bool(group.reductions) and used.issuperset(space) and int(length) > _LONGEST_HELD_ROW
 
 
 def window_repeats(use: Use) -> int:

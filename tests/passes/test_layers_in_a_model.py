@@ -95,3 +95,12 @@ def test_products_that_are_only_added_share_a_total(ending, totals, pieces, choo
     )
     check(function)
     assert len(re.findall(r"tl.full\(\[\d+, \d+\], 0.0", function.kernels[0].source)) == totals
+
+
+@pytest.mark.parametrize(("batch", "is_apart"), [(2, False), (128, True)])
+def test_a_pools_gradient_is_not_computed_in_both_passes_of_a_norms(batch, is_apart):
+    function = compiled(
+        f"%x: f16[{batch}, 8, 32, 32]{{nhwc}}",
+        "%n = batch_norm(%x)  %y = pool(%n, kind = max, kernel = 3, stride = 2, padding = 1)",
+    )
+    assert any(group.windows and group.spaces for group in groups_of_both_passes(function)[1]) != is_apart
