@@ -30,6 +30,7 @@ def decompositions() -> Mapping[Any, Callable[..., Any]]:
         aten.scatter.src: _scatter,
         aten.log_sigmoid_forward.default: lambda x: (torch.nn.functional.softplus(x, -1), x),
         aten.logaddexp.default: _rounded_once(_logaddexp),
+        aten.xlogy.Tensor: _rounded_once(_xlogy),
         aten.remainder.Scalar: _remainder,
         aten.exp2.default: lambda x: 2.0**x,
         aten.log10.default: _rounded_once(lambda x: x.log() / math.log(10)),
@@ -62,6 +63,11 @@ def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
     # Equal infinities have no difference.
     gap = torch.where((a == b) & a.isinf(), 0, -(a - b).abs())
     return torch.maximum(a, b) + gap.exp().log1p()
+
+
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    """The logarithm never sees what 0 hides, so no gradient is 0 times infinity."""
+    return x * torch.where((x == 0) & ((y <= 0) | y.isinf()), 1, y).log()
 
 
 def _remainder(x: Tensor, divisor: float) -> Tensor:

@@ -153,6 +153,14 @@ def test_gradients_at_ties_and_bounds(function):
     assert_matches(dnnc.jit(function), function, tensor([0, 6, 6, 3]))
 
 
+def test_gradients_where_a_slope_is_infinite():
+    deviation = lambda x: x.std(1)  # noqa: E731
+    assert_matches(dnnc.jit(deviation), deviation, tensor([[2, 2], [1, 4]]))
+    x, y = tensor([0, 0, 0, 2]).requires_grad_(), tensor([0, -1, 0.5, 3])
+    ours, theirs = (f(x, y) for f in (dnnc.jit(torch.xlogy), torch.xlogy))
+    torch.testing.assert_close(*((z, torch.autograd.grad(z.sum(), x)) for z in (ours, theirs)))
+
+
 def test_tensor_exponents_at_zero_and_below():
     assert_matches(dnnc.jit(torch.pow), torch.pow, tensor([0, 0, 3]), tensor([0, 2, 0]))
     assert_same(dnnc.jit(torch.pow)(tensor([-2]), tensor([2, 3])), [4, -8])

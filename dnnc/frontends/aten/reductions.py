@@ -87,7 +87,9 @@ def _variance(x: Tensor, dim: Any = None, *, correction: float | None = None, ke
 
 @rule_for("std")
 def _deviation(x: Tensor, dim: Any = None, *, to: Tensor, **options: Any) -> Any:
-    return ops.sqrt(_variance(x, dim, **options, to=to.to(wide(to))), dtype=to.dtype)
+    variance = _variance(x, dim, **options, to=to.to(wide(to)))
+    # The root's slope is infinite at 0, where PyTorch's gradient is 0.
+    return ops.sqrt(ops.select(0, variance, ops.eq(variance, 0)), dtype=to.dtype)
 
 
 @rule_for("var_mean")
