@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch._C._dynamo import guards
 
@@ -98,6 +100,16 @@ def byte_span(tensor: torch.Tensor) -> int:
     """From the first byte to the last, of a tensor that has any."""
     span = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
     return span * tensor.itemsize
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    """Exactly, so that two tensors may interleave. NumPy solves this from the addresses, and reads nothing."""
+
+    def array(x: torch.Tensor) -> Any:
+        layout = {"shape": x.shape, "strides": tuple(n * x.itemsize for n in x.stride()), "typestr": f"|V{x.itemsize}"}
+        return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (x.data_ptr(), True), "version": 3}))
+
+    return np.shares_memory(array(first), array(second))
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -9,12 +9,14 @@ import torch
 
 from dnnc.errors import Error
 from dnnc.runtime import transfer
-from dnnc.runtime.buffers import byte_span
+from dnnc.runtime.buffers import byte_span, share_memory
 from dnnc.runtime.launch import Run, launching
 from dnnc.runtime.plan import Plan
 from dnnc.runtime.stages import Sizes
 
 Outs: TypeAlias = Sequence[torch.Tensor | None]
+
+SHARED_OUTS = "two results are given the same memory in out="
 
 
 class _Hazard(NamedTuple):
@@ -38,6 +40,8 @@ class Call:
         self.plan, self._device, self._homes = plan, device, homes or ()
         self._launch = launching(plan.launches, plan.inputs, plan.outputs, sizes, device)
         self._hazards: list[_Hazard] | None = None
+        self._interleaved: dict[tuple[int, int], int] = {}
+        """For two outs, the last distance at which they were found to share no element."""
         self.run: Run = self._run_across_engines if homes else self._run_into if has_outs else self._launch
 
     def _run_across_engines(self, tensors: Sequence[torch.Tensor], outs: Outs = ()) -> list[torch.Tensor]:
@@ -54,9 +58,12 @@ class Call:
         starts = [0 if tensor is None else tensor.data_ptr() for tensor in everything]
         for out, other, below, above, may_coincide in self._hazards:
             if below < (distance := starts[other] - starts[out]) < above and (distance or not may_coincide):
-                if other < len(outs) and not distance:
-                    raise Error("two results are given the same memory in out=")
-                writable[out] = None
+                if other >= len(outs):
+                    writable[out] = None
+                elif self._interleaved.get((out, other)) != distance:
+                    if share_memory(everything[out], everything[other]):
+                        raise Error(SHARED_OUTS)
+                    self._interleaved[out, other] = distance
         results = self._launch(tensors, writable)
         for position, given in enumerate(outs):
             if given is not None and given is not results[position]:
