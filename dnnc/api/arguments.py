@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from dnnc.errors import Error, located, unknown
 from dnnc.ir import expr
 from dnnc.ir.expr import Symbol
-from dnnc.ir.graph import Output
+from dnnc.ir.graph import Graph, Output
 from dnnc.ir.printer import print_item, print_type
 from dnnc.ir.program import Function, Parameter
 from dnnc.ir.storage import stored_shape
-from dnnc.runtime.buffers import has_memory, overlaps_itself
+from dnnc.runtime.buffers import byte_span, has_memory, overlaps_itself
 from dnnc.runtime.devices import CPU, default_device, engine_device
+
+_TRACING_MODES = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
 
 
 def in_order(
@@ -39,6 +42,16 @@ def in_order(
     return [given[name] for name in names]
 
 
+def require_no_transform() -> None:
+    """A tracer would record the allocations and miss the kernels, and the others would allocate no memory."""
+    if torch._C._are_functorch_transforms_active():
+        raise Error("dnnc takes no part in torch.func")
+    if forward_ad._current_level >= 0:
+        raise Error("dnnc has no forward-mode derivatives")
+    if torch._C._is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACING_MODES)):
+        raise Error("dnnc cannot run under torch.jit.trace, make_fx or fake tensors; use torch.compile or torch.export")
+
+
 def require_dense(value: Any, what: str) -> None:
     if not isinstance(value, torch.Tensor):
         raise Error(f"{what} must be a torch tensor, not {type(value).__name__}")
@@ -54,6 +67,8 @@ def require_tensor(value: Any, what: str) -> None:
         is_backed = False
     if not is_backed:
         raise Error(f"{what} has no memory of its own, as under tracing, torch.func or fake tensors")
+    if value.numel() and value.storage_offset() * value.itemsize + byte_span(value) > value.untyped_storage().nbytes():
+        raise Error(f"{what} reaches past the end of its storage, which was resized")
 
 
 def require_tensors(parameters: Sequence[Parameter], tensors: Sequence[Any]) -> None:
@@ -146,3 +161,17 @@ def check_outs(
             raise Error(f"{what} must be {expected}, not {actual}")
         if overlaps_itself(out):
             raise Error(f"{what} has elements that share memory, as an expanded tensor does")
+
+
+def as_inputs_of(graph: Graph, tensors: Sequence[torch.Tensor], sizes: Mapping[Symbol, int]) -> list[torch.Tensor]:
+    """For a pass that PyTorch calls. Autograd's gradients may be sparse, negated views, or zeros without memory.
+
+    Nor does it notice that a saved tensor was given other `.data`, was freed, or came back changed from its hooks.
+    """
+    tensors = [x.clone() if x._is_zerotensor() else x.to_dense().resolve_neg() for x in tensors]
+    expected = [(x.dtype.storage, [expr.evaluate(extent, sizes) for extent in x.shape]) for x in graph.inputs]
+    if (given := [(tensor.dtype, list(tensor.shape)) for tensor in tensors]) != expected:
+        raise Error(f"@{graph.name} was traced for the tensors {expected}, not {given}")
+    for x, tensor in zip(graph.inputs, tensors, strict=True):
+        require_tensor(tensor, f"%{x.name} of @{graph.name}")
+    return tensors

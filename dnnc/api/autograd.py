@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from dnnc.api.arguments import as_inputs_of
 from dnnc.api.calls import CallCache
 from dnnc.errors import Error
 from dnnc.ir.graph import Graph
@@ -46,10 +47,15 @@ class Trainable:
         calls: CallCache[Call] = CallCache()
 
         def backward(given: Tensors, seeded: tuple[int, ...]) -> Tensors:
-            call, _ = calls.find(seeded, given) or calls.add(
-                seeded, given, (), self._backward_for(seeded, orders).prepare(given, (), sizes, device, session.chooser)
-            )
+            call, given = calls.find(seeded, given) or prepare_backward(given, seeded)
             return call.run(given)
+
+        def prepare_backward(given: Tensors, seeded: tuple[int, ...]) -> tuple[Call, Tensors]:
+            executable = self._backward_for(seeded, orders)
+            given = as_inputs_of(executable.graph, given, sizes)
+            return calls.find(seeded, given) or calls.add(
+                seeded, given, (), executable.prepare(given, (), sizes, device, session.chooser)
+            )
 
         forward = self._forward.prepare(tensors, (), sizes, device, session.chooser)
         return Differentiated(self, forward.run, backward, forward.kernels)
@@ -90,7 +96,7 @@ class _Function(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise Error("dnnc has no second derivatives, so its backward pass cannot run with create_graph=True")
         call: Differentiated = ctx.call
-        seeds = {position: x.resolve_neg() for position, x in enumerate(cotangents) if x is not None}
+        seeds = {position: x for position, x in enumerate(cotangents) if x is not None}
         gradients = call.backward([*ctx.saved_tensors, *seeds.values()], tuple(seeds))
         by_input = dict(zip(call.trainable.wanted, gradients, strict=True))
         return None, *map(by_input.get, range(len(ctx.needs_input_grad) - 1))

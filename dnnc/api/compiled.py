@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch._compile import _disable_dynamo  # unlike the public one, it imports Dynamo only when called
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from dnnc.api import arguments
@@ -23,7 +22,7 @@ from dnnc.ir.program import MAX_RANK, Function, Module
 from dnnc.passes.expand import expand
 from dnnc.passes.hoist import hoist
 from dnnc.runtime import transfer
-from dnnc.runtime.call import Call, Outs
+from dnnc.runtime.call import SHARED_OUTS, Call, Outs
 from dnnc.runtime.compiler import Kernel
 from dnnc.runtime.executable import Executable
 from dnnc.tuning import session
@@ -57,6 +56,8 @@ def copied_into(out: Any, results: Sequence[torch.Tensor]) -> Sequence[torch.Ten
         for x, y in pairs
     ):
         outside_dynamo(_refuse, "out= needs, for each result, None or a tensor of its shape, dtype and device")
+    if any(x is other for at, (x, _) in enumerate(pairs) for other, _ in pairs[:at]):
+        outside_dynamo(_refuse, SHARED_OUTS)
     if torch.is_grad_enabled() and pairs and any(x.requires_grad for x in (*results, *(x for x, _ in pairs))):
         outside_dynamo(_refuse, _OUT_IN_AUTOGRAD)
     return [y if x is None else x.copy_(y) for x, y in zip(outs, results, strict=True)]
@@ -168,10 +169,7 @@ class Compiled:
         graph, sizes = self.specialize(everything, dims)
         wanted = tuple(at for at, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled())
         with located(function.name.location):
-            if forward_ad._current_level >= 0:
-                raise Error("dnnc has no forward-mode derivatives")
-            if wanted and torch._C._are_functorch_transforms_active():
-                raise Error("dnnc takes no part in torch.func")
+            arguments.require_no_transform()
             if outs:
                 arguments.check_outs(outs, graph.outputs, sizes, device)
                 if wanted or (torch.is_grad_enabled() and any(out is not None and out.requires_grad for out in outs)):

@@ -7,7 +7,7 @@ results must be the real ones' in all but data, so both name the dims that are c
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,6 @@ from dnnc.api.autograd import Differentiated, Trainable
 from dnnc.api.calls import MOST_CACHED_CALLS, CallCache
 from dnnc.api.compiled import Compiled
 from dnnc.api.symbolic import at_hints, evaluate, hint
-from dnnc.errors import Error
 from dnnc.ir.expr import Symbol
 from dnnc.ir.graph import Graph
 from dnnc.ir.parser import parse_module
@@ -116,9 +115,7 @@ class _Pass:
 
     def run(self, tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> list[Tensor]:
         key = (device, *sizes)
-        call, _ = self._calls.find(key, tensors) or self._calls.add(
-            key, tensors, (), self._prepare(tensors, sizes, device)
-        )
+        call, tensors = self._calls.find(key, tensors) or self._prepare(key, tensors, sizes, device)
         return call.run(tensors)
 
     def empty_results(self, sizes: Sequence[Any], device: torch.device) -> list[Tensor]:
@@ -133,12 +130,14 @@ class _Pass:
             for output in self._graph.outputs
         ]
 
-    def _prepare(self, tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Call:
+    def _prepare(
+        self, key: Hashable, tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device
+    ) -> tuple[Call, list[Tensor]]:
         bindings = dict(zip(self._symbols, sizes, strict=True))
-        expected = [(x.dtype.storage, [evaluate(extent, bindings) for extent in x.shape]) for x in self._graph.inputs]
-        if (given := [(tensor.dtype, list(tensor.shape)) for tensor in tensors]) != expected:
-            raise Error(f"@{self._graph.name} was traced for the tensors {expected}, not {given}")
-        return self._executable.prepare(tensors, (), bindings, device, session.chooser)
+        tensors = arguments.as_inputs_of(self._graph, tensors, bindings)
+        return self._calls.find(key, tensors) or self._calls.add(
+            key, tensors, (), self._executable.prepare(tensors, (), bindings, device, session.chooser)
+        )
 
 
 @functools.lru_cache(MOST_CACHED_CALLS)

@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils import _pytree as pytree
 
 from dnnc.api import capture
+from dnnc.api.arguments import require_no_transform
 from dnnc.api.autograd import Differentiated
 from dnnc.api.calls import CallCache, as_outs, remember
 from dnnc.api.recording import ACTIVE, Recorder, Trace, Typed, caller_location, draw_seed
@@ -98,6 +99,7 @@ class Recorded:
     def _prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], outs: Outs
     ) -> tuple[tuple[Call | Differentiated, Trace], list[torch.Tensor]]:
+        require_no_transform()
         tensors: list[torch.Tensor] = []
         trace = self.trace(args, kwargs)
         key = self._key(args, kwargs, tensors)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from dnnc.api.arguments import require_dense
+from dnnc.api.arguments import bind_dims, require_dense
 from dnnc.api.compiled import Compiled, outside_dynamo
 from dnnc.errors import Error, Location
 from dnnc.ir import dtypes
@@ -141,7 +141,9 @@ class Recorder:
         self.tensors.append(tensor)
         self._device = self._device or tensor.device
         if declared.dims is not None and declared.dims != tensor.shape:
-            return self.placeholder(wanted, declared.dims, tensor.dtype, declared)
+            stand_in = self.placeholder(wanted, declared.dims, tensor.dtype, declared)
+            bind_dims(self._parameters[-1:], [tensor])  # once its dims have names, any sizes would fit
+            return stand_in
         return self.placeholder(wanted, tensor.shape, tensor.dtype, declared, tensor.stride())
 
     def placeholder(

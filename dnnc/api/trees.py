@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -28,7 +29,7 @@ def outline(value: Any, tensors: list[torch.Tensor]) -> Hashable:
             else:
                 parts.append(outline(item, tensors))
         return tuple(parts)
-    if isinstance(value, (int, float)):
+    if isinstance(value, (int, float, np.floating)):
         return kind, repr(value)  # which tells True from 1 and 0.0 from -0.0, and finds NaN again
     if isinstance(value, torch.nn.Module):
         return value, *_holdings(value, [])

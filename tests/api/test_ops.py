@@ -42,7 +42,7 @@ def test_other_sizes_find_the_same_kernel():
         (lambda x: ops.add(x, x.T), r"\[2, 3\] and \[3, 2\] do not broadcast"),
         (lambda x: ops.add(x, 10**400), "too large"),
         (lambda x: ops.lrn(x[None], 10**30, 1, 1, 1), "size must be from 1"),
-        (lambda x: torch.vmap(ops.relu)(x), "no memory of its own"),
+        (lambda x: torch.vmap(ops.relu)(x), "no part in torch.func"),
         (lambda x: ops.relu(x, out=x.half()), "must be torch.float32"),
     ],
 )
