@@ -196,6 +196,9 @@ class Builder:
         self._loaded_from[result] = address
         return result
 
+    def is_loaded(self, value: Operand) -> bool:
+        return value in self._loaded_from
+
     def load_as_zero(self, value: Operand, conditions: Iterable[Size]) -> bool:
         """If `value` is a load that is masked where these fail, makes it 0 there. That costs no instruction."""
         if not isinstance(value, Value) or value not in self._loaded_from:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_matches, randn
+from support import DEVICE, assert_matches, check, randn
 
 import dnnc
 
@@ -64,3 +64,22 @@ def test_a_lookup_in_a_softmax_of_the_input():
 def test_a_state_as_the_weights_of_a_convolution_mixes_the_rows():
     with pytest.raises(dnnc.Error, match="rows of the batch apart"):
         assert_like_a_loop(lambda x, h, w: F.conv1d(x, h, padding=1) + h, (3, 3), (1,), 3)
+
+
+@pytest.mark.parametrize("update", ["add(%h, %sum)", "tanh(%h) |> add(%sum)"])
+def test_triton_takes_no_state_for_an_accumulator(update):
+    """It would sum each thread's share over all the steps, and leave the state as it began until the end."""
+    text = f"""
+    func @cell(%x: f32[N, 64, 8], %h: f32[N, 64]) {{
+      %sum = reshape(%h, shape = [N, 64, 1]) |> add(%x) |> sin() |> reduce(kind = sum, axes = [2], keep_dims = false)
+      %next = {update}
+      return %next, %h
+    }}
+    func @main(%xs: f32[T, N, 64, 8]) {{
+      %zeros = broadcast(0.0, shape = [N, 64])
+      %ys, %h = scan(@cell, inputs = [%xs], state = [%zeros])
+      return %ys, %h
+    }}"""
+    function = dnnc.compile(dnnc.parse(text))
+    check(function, T=3, N=16)
+    assert "efficient_layout" not in function.kernels[-1].compile().asm["ttgir"]

@@ -85,7 +85,11 @@ class TiledBlock(Block):
 
         def state_at(_: Element, position: Size) -> monoids.State:
             index = operand_index(node, node.operands[0], here, expr.unflatten(position, node.extents))
-            return monoids.lift(builder, node, self.value(Element(node.operands[0], index), {}), position)
+            x = self.value(Element(node.operands[0], index), {})
+            if x.dtype.is_float and builder.is_loaded(x):
+                # Triton takes a state that is joined with a reduction of a load for an accumulator that no step reads.
+                x = builder.apply("add", x, Literal.of(0, x.dtype), name="term")
+            return monoids.lift(builder, node, x, position)
 
         return Walk(builder, cover, builder.axis(cover.lanes, tier=3)).accumulate([element], axes, state_at)[element]
 
