@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 MOST_CACHED_CALLS = 1024
 
 _is_grad_enabled, _is_interpreting, _numel = torch.is_grad_enabled, INTERPRETING.get, torch.Tensor.numel
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def remember(cache: dict[Any, Any], key: Hashable, value: _T) -> _T:
@@ -67,6 +68,7 @@ def _bucket(key: Hashable, tensors: Sequence[torch.Tensor], outs: Outs) -> Hasha
         session.chooser,
         _is_interpreting(),
         forward_ad._current_level,
+        _count_dispatch_modes(),
         tuple(map(type, outs)) if outs else None,
         _numel(tensors[0]) if len(tensors) == 1 else tuple(map(_numel, tensors)),
     )

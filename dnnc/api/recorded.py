@@ -33,7 +33,7 @@ class Recorded:
 
     def __init__(self, function: Callable[..., Any], name: str, owners: Sequence[torch.nn.Module] = ()) -> None:
         self._function, self._name, self.owners = function, name, list(owners)
-        self._switches: list[str] = []
+        self._switches: tuple[str, ...] = ()
         """The TF32 switches that any of its traces has read."""
         self._traces: dict[Hashable, Trace] = {}
         self._calls: CallCache[tuple[Call | Differentiated, Trace]] = CallCache()
@@ -93,8 +93,8 @@ class Recorded:
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
         )
         arguments = outline((*args, kwargs, self.owners) if kwargs or self.owners else args, tensors)
-        precisions = self._switches and [_precision("cuda", op) for op in self._switches]
-        return arguments, len(args), casts, _default_dtype(), *precisions
+        precisions = self._switches and tuple(_precision("cuda", op) for op in self._switches)
+        return arguments, len(args), casts, _default_dtype(), precisions
 
     def _prepare(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], outs: Outs
@@ -124,7 +124,7 @@ class Recorded:
             results, template = numbered(self._function(*args, **kwargs))
         if not results or not all(isinstance(result, torch.Tensor) for result in results):
             raise Error(f"{self._name} must return a tensor, or tuples, lists and dicts of tensors")
-        self._switches = sorted(recorder.switches.union(self._switches))
+        self._switches = tuple(sorted(recorder.switches.union(self._switches)))
         compiled, captured = recorder.finish(results), recorder.tensors[given:]
         seed = next((at for at, tensor in enumerate(recorder.tensors) if tensor is recorder.seed), None)
         return Trace(compiled, captured, _types(captured), seed, template)

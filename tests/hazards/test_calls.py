@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dnnc
 from dnnc import ops
+from dnnc.frontends.backend import backend
 
 
 class Squaring(torch.nn.Module):
@@ -26,7 +27,7 @@ SQUARES = {
     "ops": lambda: ops.square,
     "jit": lambda: dnnc.jit(lambda x: x * x),
     "nn": recurrent,
-    "backend": lambda: torch.compile(lambda x: x * x, backend="dnnc"),
+    "backend": lambda: torch.compile(lambda x: x * x, backend=backend),
 }
 
 
@@ -99,8 +100,11 @@ def under_fake_tensors(function, x):
         under_fake_tensors,
     ],
 )
-def test_tracers_that_cannot_see_the_kernels(name, trace):
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_tracers_that_cannot_see_the_kernels(name, trace, is_warm):
     square = SQUARES[name]()
+    if is_warm:
+        square(randn(2, 3, 4))
     with pytest.raises(dnnc.Error, match=r"torch\.jit\.trace|torch\.func"):
         trace(lambda x: square(x), randn(2, 3, 4))
 
