@@ -52,7 +52,7 @@ def program(folder, parameters, statements, last):
 
 def program_layers(folder, size):
     layer = """%n{0} = layer_norm(%{0})  %p{0} = matmul(%n{0}, %w{0}) |> mul({1}.5) |> gelu_erf()
-               %{1} = softmax(%p{0}, axis = 1) |> add(%{0})"""
+               %{1} = softmax(%p{0}, axis = 1) |> mul({1}.5) |> add(%{0})"""
     weights = [f"%w{n}: f16[{WIDTH}, {WIDTH}]" for n in range(size)]
     return program(folder, weights, [layer.format(n, n + 1) for n in range(size)], size)
 
@@ -71,12 +71,13 @@ def model(folder, inputs, outputs, nodes, weights, dims):
 
 def model_layers(folder, size):
     """With arithmetic on shapes, as exporters write it, and a cache that goes in and out of each layer."""
-    layer = """n{0} = LayerNormalization(x{0}, gain)  p{0} = MatMul(n{0}, w{0})  q{0} = Mul(p{0}, k{0})
+    layer = """k{0} = Constant<value_float = {0}.5>()
+               n{0} = LayerNormalization(x{0}, gain)  p{0} = MatMul(n{0}, w{0})  q{0} = Mul(p{0}, k{0})
                new{0} = Add(q{0}, old{0})  s{0} = Shape<end = 1>(q{0})  t{0} = Concat<axis = 0>(s{0}, heads)
-               h{0} = Reshape(new{0}, t{0})  e{0} = Softmax(h{0})  f{0} = Flatten(e{0})  x{1} = Add(f{0}, x{0})"""
+               h{0} = Reshape(new{0}, t{0})  e{0} = Softmax(h{0})  m{0} = Mul(e{0}, k{0})
+               f{0} = Flatten(m{0})  x{1} = Add(f{0}, x{0})"""
     weights = {"gain": np.ones(WIDTH, "f"), "heads": [4, -1]}
-    for n in range(size):
-        weights |= {f"w{n}": np.ones((WIDTH, WIDTH), "f"), f"k{n}": np.float32(n + 0.5)}
+    weights |= {f"w{n}": np.ones((WIDTH, WIDTH), "f") for n in range(size)}
     inputs = [f"float[B, {WIDTH}] x0", *(f"float[?, {WIDTH}] old{n}" for n in range(size))]
     outputs = [f"x{size}", *(f"new{n}" for n in range(size))]
     return model(folder, inputs, outputs, [layer.format(n, n + 1) for n in range(size)], weights, ["B=64"])
@@ -93,7 +94,7 @@ def function_layers(_, size):
 
     def layers(x):
         for n, linear in enumerate(linears):
-            x = x + F.gelu(linear(F.layer_norm(x, [WIDTH])) * (n + 0.5)).softmax(1)
+            x = x + F.gelu(linear(F.layer_norm(x, [WIDTH])) * (n + 0.5)).softmax(1) * (n + 0.5)
         return x
 
     return partial(from_function, layers, torch.ones(32, WIDTH))
