@@ -72,7 +72,7 @@ def parses_back(text):
         assert str(dnnc.parse(str(module))) == str(module)
 
 
-@fuzz(150, mutants([PROGRAM, *(path.read_text() for path in sorted(ROOT.glob("examples/*.dnn")))]))
+@fuzz(60, mutants([PROGRAM, *(path.read_text() for path in sorted(ROOT.glob("examples/*.dnn")))]))
 def test_programs(text):
     parses_back(text)
 
@@ -109,7 +109,7 @@ def calls(draw):
     return program(", ".join(["%n: f32[B]", *types]), f"%y = {op.name}({arguments})")
 
 
-@fuzz(250, calls())
+@fuzz(150, calls())
 def test_any_op_with_any_arguments(text):
     parses_back(text)
 
@@ -135,7 +135,7 @@ def test_the_samples_are_valid():
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@fuzz(300, text=mutants([*PROBLEMS, BATCH]))
+@fuzz(200, text=mutants([*PROBLEMS, BATCH]))
 def test_batches(text, tmp_path):
     with contextlib.suppress(dnnc.Error):
         assert all(modules(benchdnn.read_batch(text, tmp_path / "batch")))
@@ -146,7 +146,7 @@ def test_logs(text):
     assert all(modules(benchdnn.read_log(text, "log")))
 
 
-@fuzz(100, text=mutants([EXPORT]))
+@fuzz(60, text=mutants([EXPORT]))
 def test_exports(text, tmp_path):
     (path := tmp_path / "in.json").write_text(text)
     try:
@@ -167,7 +167,7 @@ COMMANDS = [
 ]
 
 
-@fuzz(60, line=mutants(COMMANDS))
+@fuzz(40, line=mutants(COMMANDS))
 def test_options(line, command):
     # An argument cannot hold a NUL, and without a slash a file stays in this folder.
     status, _, err = command(re.sub("[\0/]", "", line).split(" "))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -10,10 +11,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from dnnc.errors import Location
+from dnnc.errors import Error, Location
 from dnnc.frontends.onnx import tensors
 from dnnc.frontends.onnx.folding import Folder, Unfolded
-from dnnc.frontends.onnx.values import Operand, Value
+from dnnc.frontends.onnx.values import Operand, Tie, Value
 from dnnc.ir import limits
 from dnnc.ir.dtypes import S32, DType
 from dnnc.ir.expr import Expr, Shape, Size, Symbol, Unresolved, of, only_atom, symbols
@@ -68,7 +69,7 @@ class Builder:
         """Where a call finds fault with the new statements."""
         self.folder = Folder()
         self.ties: list[tuple[Symbol, Size]] = []
-        """Inputs' dims that must equal other sizes. The import goes on to find more, and then starts again."""
+        """Inputs' dims that were found to equal other sizes."""
         self.ops = 0
         """How many statements were added, be they needed or not."""
         self._scope, self._reserved, self._is_exact = Scope(Module(), {}), reserved, is_exact
@@ -128,6 +129,20 @@ class Builder:
         if size not in self._assumptions and (place := self.location):
             self.location = replace(place, text=f"{place.text} is taken only where {size} >= 0")
             self._assumptions[size], self.location = self.op("iota", shape=(size,), axis=0, dtype=S32), place
+
+    @contextlib.contextmanager
+    def finding_ties(self) -> Iterator[None]:
+        """Goes on after a tie, and then raises all of a graph's at once, since each start costs a whole import."""
+        if self.ties:  # those of the graph round this one may decide whether it runs
+            raise Tie(self.ties)
+        try:
+            yield
+        except (Error, Tie):
+            if not self.ties:
+                raise
+        if found := self.ties:
+            self.ties = []
+            raise Tie(found)
 
     def scan(
         self,

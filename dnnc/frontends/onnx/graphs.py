@@ -21,7 +21,7 @@ from dnnc.frontends.onnx.folding import Unfolded
 from dnnc.frontends.onnx.rules import RULES
 from dnnc.frontends.onnx.rules.table import named_arguments
 from dnnc.frontends.onnx.tensors import CODES, dtype_of
-from dnnc.frontends.onnx.values import Tie, Value
+from dnnc.frontends.onnx.values import Value
 from dnnc.ir import limits
 from dnnc.ir.expr import Unresolved
 
@@ -68,7 +68,8 @@ class Frame:
         for name, tensor in tensors.items():
             with blaming(f"initializer {name!r}"):
                 self._define(name, self.builder.weight(*_array(tensor), name * self.keeps_names))
-        return self._run_nodes(graph.node, [output.name for output in graph.output])
+        with self.builder.finding_ties():
+            return self._run_nodes(graph.node, [output.name for output in graph.output])
 
     def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         for number, node in enumerate(nodes, 1):
@@ -166,8 +167,6 @@ class Frame:
         return value
 
     def _body(self, graph: GraphProto, *inputs: Value) -> list[Value]:
-        if self.builder.ties:
-            raise Tie
         given = dict(zip((x.name for x in graph.input), inputs, strict=True))
         return replace(self, values=self.values.new_child(given), keeps_names=False).run(graph)
 

@@ -130,12 +130,9 @@ def convert(
                 frame.values[x.name] = value
         try:
             outputs = list(zip((x.name for x in graph.output), frame.run(graph), strict=True))
-        except (Error, Tie):
-            if not builder.ties:
-                raise
-        if not builder.ties:
             return builder.finish(outputs), [value.node for _, value in outputs]
-        dims = _tied(dims, builder.ties)
+        except Tie as tie:
+            dims = _tied(dims, tie.ties)
 
 
 def _tied(dims: Mapping[str, Shape], ties: Sequence[tuple[Symbol, Size]]) -> dict[str, Shape]:

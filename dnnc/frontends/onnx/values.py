@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Tie(Exception):
-    """The builder's `ties` could change what follows, so the import starts again with them at once."""
+    """Inputs' dims must equal these sizes. The import starts again with them so."""
+
+    def __init__(self, ties: Sequence[tuple[Symbol, Size]]) -> None:
+        self.ties = ties
 
 
 @dataclass(eq=False)
@@ -74,8 +77,8 @@ class Value:
         for a, b in ((own, extent), (extent, own)):
             if isinstance(symbol := only_atom(a), Symbol) and (isinstance(b, int) or isinstance(only_atom(b), Symbol)):
                 self.builder.ties.append((symbol, b))
-                if b in (0, 1):
-                    raise Tie
+                if b in (0, 1):  # it would change how the dim broadcasts
+                    raise Tie(self.builder.ties)
                 break
         return self.reshape(*replaced(self.shape, self.axis(axis), extent))
 
