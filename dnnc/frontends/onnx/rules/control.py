@@ -26,14 +26,11 @@ def _stacked(rows: Sequence[Sequence[Value]]) -> list[Value]:
 def _if(condition: Value, then_branch: Body, else_branch: Body) -> list[Value]:
     """Where the condition is data, both branches run, so their results must be alike."""
     if number(condition) is None:
-        ties = condition.builder.ties
-        known = len(ties)
+        # A branch on sizes may suit only those at which it is taken, as a `Squeeze` does.
         with contextlib.suppress(Error, Error if condition.inputs else Tie):
             pairs = list(zip(then_branch(), else_branch(), strict=True))
-            if all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs) and not ties[known:]:
+            if all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs):
                 return [condition.reshape().select(a, b, a.dtype) for a, b in pairs]
-        if not condition.inputs:  # a branch on sizes may suit only those at which it is taken, as a `Squeeze` does
-            del ties[known:]
     return then_branch() if integers(condition)[0] else else_branch()
 
 
