@@ -6,6 +6,7 @@ and only an element that cancels, or that lies next to a tie, a kink or an overf
 """
 
 import math
+import random
 
 import torch
 
@@ -160,8 +161,16 @@ class Noisy(Evaluator):
     def _moved(self, node, y, size, noise=0):
         limits = torch.finfo(node.dtype.storage)
         reach = (max(noise, _NOISE.get(node.dtype, 0)) * size).nan_to_num(0, 0, 0)
-        y = torch.where(reach > 0, y + (reach + limits.tiny * limits.eps) * (2 * self._uniform(y) - 1), y)
+        share = self._by_value(node, y) if isinstance(node, Map) and node.dtype in _NOISE else 2 * self._uniform(y) - 1
+        y = torch.where(reach > 0, y + (reach + limits.tiny * limits.eps) * share, y)
         return y.float().double() if node.dtype is F32 else round_to(y, node.dtype)
+
+    def _by_value(self, node, y):
+        """From -1 to 1, and the same for equal values, so that a scalar op keeps its operands' ties."""
+        bits, rng = y.view(torch.int64), random.Random(f"{self.number} {node.op}")
+        for _ in range(2):
+            bits = (bits ^ (bits >> 32)) * (rng.getrandbits(62) | 1)
+        return bits.double() / 2**63
 
     def _any_zero(self, y):
         return self._maybe(y == 0, -y, y)

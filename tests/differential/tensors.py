@@ -46,8 +46,8 @@ class Tensors:
         if kind == "mask":
             return torch.where(uniform < 0.3, self.choice([-math.inf, -1e4]), 0)
         values = kind * torch.randn(shape, generator=self.generator, dtype=torch.float64)
-        if self.choice(range(6)) == 0:  # for ties
-            values = (values * 2 / kind).round() * kind / 2
+        if self.choice(range(4)) == 0:  # for ties
+            values = (values * 2 / kind).round().clamp(-3, 3) * kind / 2
         if not self.is_special or self.choice([True, False, False]):
             return values
         limits = torch.finfo(dtype.storage)
