@@ -7,6 +7,7 @@ from support import DEVICE, check, compiled, inputs_for, program, tensor
 
 import dnnc
 from dnnc.lowering.schedules import Config
+from dnnc.lowering.schedules.blend_cost import Sweeping
 from dnnc.runtime.evaluator import evaluate
 
 
@@ -45,3 +46,11 @@ def test_a_quantized_product_takes_an_f64_cotangent():
     p, q, scale = inputs_for(function)
     function(p, q, scale.requires_grad_()).sum().backward()
     torch.testing.assert_close(scale.grad, (p.float() @ q.float()).sum() / 2)
+
+
+def test_attention_whose_first_queries_see_no_key(choose):
+    choose(lambda _: Sweeping("blend", 4, (16, 16, 16), stages=1))
+    body = """%key = iota(shape = [70, 70], axis = 1)
+      %is_seen = iota(shape = [70, 70], axis = 0) |> sub(3) |> ge(%key) : bool
+      %y = matmul(%q, %k) |> select(-inf, %is_seen) |> softmax(axis = 1, inf_as_zero = true) |> matmul(%v)"""
+    check_within_bounds(compiled("%q: f32[70, 8], %k: f32[8, 70], %v: f32[70, 8]", body))

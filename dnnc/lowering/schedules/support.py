@@ -108,6 +108,8 @@ class Support:
     def _best(self, op: str, first: Size, *others: Size) -> Size:
         sign, builder = 1 if op == "max" else -1, self._builder
         for other in others:
+            # A bound is taken not to be negative, as that of rows which see nothing would be.
+            other = self._best("max", 0, other) if op == "min" else other
             if expr.is_nonnegative(sign * (other - first)):
                 first = other
             elif not expr.is_nonnegative(sign * (first - other)):
