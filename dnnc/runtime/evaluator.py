@@ -63,9 +63,8 @@ def _to_odd(x: torch.Tensor) -> torch.Tensor:
 
 def _to_tf32(x: torch.Tensor) -> torch.Tensor:
     """Ties go away from zero, as on the GPU."""
-    mantissa, exponent = torch.frexp(x.detach())
-    rounded = (mantissa.abs() * 2**11 + 0.5).floor() * mantissa.sign()
-    rounded = torch.ldexp(rounded, exponent - 11)
+    last_place = torch.exp2(torch.frexp(x.detach()).exponent.clamp(min=-125).double() - 11)
+    rounded = (x.detach().abs() / last_place + 0.5).floor() * x.detach().sign() * last_place
     return torch.where(rounded.abs() >= 2.0**128, rounded * math.inf, x + (rounded - x.detach()).nan_to_num(0))
 
 

@@ -54,3 +54,10 @@ def test_attention_whose_first_queries_see_no_key(choose):
       %is_seen = iota(shape = [70, 70], axis = 0) |> sub(3) |> ge(%key) : bool
       %y = matmul(%q, %k) |> select(-inf, %is_seen) |> softmax(axis = 1, inf_as_zero = true) |> matmul(%v)"""
     check_within_bounds(compiled("%q: f32[70, 8], %k: f32[8, 70], %v: f32[70, 8]", body))
+
+
+def test_the_evaluator_rounds_to_tf32_at_both_ends_of_its_range():
+    function = compiled("%x: f32[3, 1], %w: f32[1, 1]", "%y = matmul(%x, %w, fpmath = tf32)")
+    tensors = [tensor([[3.402e38], [2**-130 + 2**-138], [1 + 2**-11]]), tensor([[1]])]
+    (expected,) = evaluate(function.specialize(tensors, {})[0], tensors, {})
+    assert expected.tolist() == function(*tensors).tolist() == [[float("inf")], [2**-130], [1 + 2**-10]]
