@@ -72,6 +72,8 @@ class Noisy(Evaluator):
     def __init__(self, sizes, run):
         super().__init__(sizes, CPU)
         self.number, self.generator = run, torch.Generator()
+        self.strength = 0 if run == 4 else 1 if run % 4 else 1 / 16
+        """Some runs do little but round. Only those find where a small term is lost whole, as in `log(1 + x) == 0`."""
         self.cell_noise = 0
         """Inside a recurrence, where functions are quicker, and 16-bit values need only that precision."""
 
@@ -114,16 +116,13 @@ class Noisy(Evaluator):
         return self._any_zero(self._moved(node, y, size, self.cell_noise))
 
     def _product(self, node, a, b, y):
-        coarse = _coarseness(node) or _coarseness(node.operands[0]) if isinstance(node, Blend) else self.cell_noise
-        least = torch.finfo(node.operands[0].dtype.storage).tiny
-        floor_a, floor_b = (
-            least * (isinstance(node, Blend) or node.precision == "tf32"),
-            least * (node.precision == "tf32"),
-        )
-        size = (a.abs() + floor_a) @ (b.abs() + floor_b)
-        if isinstance(node, Blend) and not b.isfinite().all():  # tiles that are masked whole are skipped
-            y = self._maybe((a == 0).double() @ (~b.isfinite()).double() > 0, 0, y)
-        return self._sum(node, y, size, a.shape[-1], max(coarse, _coarseness(node) * (size.max() < least * 2**12)))
+        """A blend rounds its weights relative to the greatest so far, and skips the tiles that are masked whole."""
+        if not isinstance(node, Blend):
+            return self._sum(node, y, a.abs() @ b.abs(), a.shape[-1], self.cell_noise)
+        weights = node.operands[0]
+        size = (a.abs() + torch.finfo(weights.dtype.storage).tiny) @ b.abs()
+        y = self._maybe((a == 0).double() @ (~b.isfinite()).double() > 0, 0, y)
+        return self._sum(node, y, size, a.shape[-1], _coarseness(node) or _coarseness(weights))
 
     def _reduction(self, node, x, parts):
         first, count = parts[0], x.numel() // max(parts[0].numel(), 1)
@@ -160,7 +159,7 @@ class Noisy(Evaluator):
 
     def _moved(self, node, y, size, noise=0):
         limits = torch.finfo(node.dtype.storage)
-        reach = (max(noise, _NOISE.get(node.dtype, 0)) * size).nan_to_num(0, 0, 0)
+        reach = (self.strength * max(noise, _NOISE.get(node.dtype, 0)) * size).nan_to_num(0, 0, 0)
         share = self._by_value(node, y) if isinstance(node, Map) and node.dtype in _NOISE else 2 * self._uniform(y) - 1
         y = torch.where(reach > 0, y + (reach + limits.tiny * limits.eps) * share, y)
         return y.float().double() if node.dtype is F32 else round_to(y, node.dtype)
