@@ -239,8 +239,10 @@ class Builder:
         passes = self.index(count, "steps")
         passes = self.apply("opaque", passes, name="steps") if is_rolled else passes
         loop = ir.Loop(Value("step", S32, (), depth), passes, inside, tuple(initial), stages)
+        # A counter below 1 is just 0, so the body would move ahead of a loop that some blocks must skip.
+        extent = count if most is None else 2 if most == 1 != count else most
         with self._inside(loop.body):
-            yield self.bind(loop.counter, count if most is None else most), loop
+            yield self.bind(loop.counter, extent), loop
         self._scopes[-1].append(loop)
 
     def results(self, loop: ir.Loop) -> tuple[Operand, ...]:

@@ -61,3 +61,8 @@ def test_the_evaluator_rounds_to_tf32_at_both_ends_of_its_range():
     tensors = [tensor([[3.402e38], [2**-130 + 2**-138], [1 + 2**-11]]), tensor([[1]])]
     (expected,) = evaluate(function.specialize(tensors, {})[0], tensors, {})
     assert expected.tolist() == function(*tensors).tolist() == [[float("inf")], [2**-130], [1 + 2**-10]]
+
+
+def test_a_piece_of_one_step_reads_nothing_past_the_keys(choose):
+    choose(lambda _: Sweeping("blend", 4, (16, 16, 16), pieces=2, stages=1))
+    check_within_bounds(compiled("%q: f32[1, 1, 40, 8], %k: f32[1, 1, 20, 8]", "%y = attention(%q, %k, %k)"))
