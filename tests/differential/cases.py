@@ -19,7 +19,7 @@ ROWS = (steps.softmax, steps.reduce, steps.norm)
 # Each has the choices for every dim, or None for any shape.
 OPENINGS = (
     *[(ANY, None)] * 5,
-    (ROWS, [(2, 1, 3), (4200, 4099, 8200)]),
+    (ROWS, [(2, 1, 3), (4200, 4099, 7900)]),
     (ROWS, [(2, 1), (300, 700, 1031), (3, 8, 12)]),
     (ROWS, [(33, 3, 50), (7, 2, 1), (5, 19, 49, 96)]),
     ((steps.norm,), [(2, 3), (4, 6, 24), (9, 16), (15, 16, 31)]),
@@ -74,7 +74,7 @@ def stored_result(draft, x):
     scale = {"s4": 3, "u4": 3}.get(dtype, 20 if dtype[0] in "su" else 1)
     with contextlib.suppress(Unfit):
         return draft.statement(f"mul({x}, {scale})", dtype + draft.layout(x.shape, dtype))
-    return x
+    return draft.statement(f"reorder({x})", "")
 
 
 @st.composite
