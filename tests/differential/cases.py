@@ -1,6 +1,7 @@
 """The hypothesis strategy for a whole case: a program, and how it is called."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 
 import hypothesis
@@ -19,7 +20,7 @@ ROWS = (steps.softmax, steps.reduce, steps.norm)
 # Each has the choices for every dim, or None for any shape.
 OPENINGS = (
     *[(ANY, None)] * 5,
-    (ROWS, [(2, 1, 3), (4200, 4099, 7900)]),
+    (ROWS, [(2, 1, 3), (4200, 4099, 8200)]),
     (ROWS, [(2, 1), (300, 700, 1031), (3, 8, 12)]),
     (ROWS, [(33, 3, 50), (7, 2, 1), (5, 19, 49, 96)]),
     ((steps.norm,), [(2, 3), (4, 6, 24), (9, 16), (15, 16, 31)]),
@@ -62,6 +63,7 @@ class Case:
 
 def first_value(draft, sizes):
     shape = [draft.pick(choices) for choices in sizes] if sizes else draft.shape(draft.pick(range(1, 6)))
+    draft.most_elements = max(draft.most_elements, (math.prod(shape) + 1) // 2)
     draft.named = {size: f"N{size}" for size in shape if size > 1 and draft.sometimes(4)}
     draft.program.dims = {name: size for size, name in draft.named.items()}
     stored = draft.pick(["s8", "u8", "s32", "f8_e5m2"]) if draft.sometimes(10) else None

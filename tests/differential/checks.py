@@ -89,9 +89,8 @@ class Call:
         results = self.function.run([x.requires_grad_(at in wanted) for at, x in enumerate(self.inputs)])
         # How far a NaN spreads backwards through masked tiles and steps depends on the form.
         has_masks = any(isinstance(node, Blend | Scan) for node in self.graph.nodes())
-        if not (seeded := derivative.differentiable) or (
-            has_masks and (self.case.is_special or not all(y.double().isfinite().all() for y in results))
-        ):
+        may_have_nan = self.case.is_special or not all(y.double().isfinite().all() for y in results)
+        if not (seeded := derivative.differentiable) or (has_masks and may_have_nan):
             return results
         seeded = [at for at in seeded if self.tensors.choice([True, True, False])] or seeded
         cotangents = [self.tensors.input(self.graph.outputs[at].node, results[at].shape) for at in seeded]
