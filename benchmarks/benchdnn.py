@@ -8,6 +8,7 @@ sample does that in any case. Problems with the same function and strides are co
 """
 
 import argparse
+import gc
 import itertools
 import math
 import multiprocessing
@@ -24,6 +25,7 @@ from pathlib import Path
 import torch
 
 import dnnc
+from dnnc.api.loading import read_text
 from dnnc.cli.emit import Stage, stage_text
 from dnnc.cli.run import run_once
 from dnnc.cli.sources import replayed
@@ -31,8 +33,22 @@ from dnnc.display import print_table
 from dnnc.frontends import benchdnn
 from dnnc.lowering.target import Target
 from dnnc.runtime.devices import default_device
+from dnnc.tuning import session
 
 PASSED, INVALID = "", "invalid, and skipped by benchdnn too: "
+
+
+class Remembering(session.Untuned):
+    """Most of a problem's groups are also in its neighbours, and ranking their configs is much of the work."""
+
+    def __init__(self):
+        super().__init__()
+        self.guesses = {}
+
+    def guess(self, region):
+        if (key := (region.fingerprint, region.target)) not in self.guesses:
+            self.guesses[key] = super().guess(region)
+        return self.guesses[key]
 
 
 def cause_of(error):
@@ -62,9 +78,13 @@ def checks(seed, problem):
     try:
         ours, device = replayed(problem), default_device()
         results = run_once(ours, ours.random_inputs(device, seed), device, check=True)["results"]
+        missed = (x for x in results if not x["passed"])
+        cause = ", ".join(f"{x['name']} is off by {float(x['error']):.3g} tolerances" for x in missed)
     except Exception as error:
-        return cause_of(error)
-    return ", ".join(f"{x['name']} is off by {float(x['error']):.3g} tolerances" for x in results if not x["passed"])
+        cause = cause_of(error)
+    if cause:  # at once, in case the run is cut short
+        print(f"failed: {problem}: {cause}", file=sys.stderr, flush=True)
+    return cause
 
 
 def elements(problem):
@@ -106,9 +126,7 @@ def main():
     given = parser.parse_args()
 
     files = sorted(given.folder.glob(given.files))
-    problems = [
-        x for file in files for x in benchdnn.read_batch(benchdnn.read_text(file), file, file.parent.name).problems
-    ]
+    problems = [x for file in files for x in benchdnn.read_batch(read_text(file), file, file.parent.name).problems]
     if not problems:
         parser.error(f"{given.folder / given.files} has no problems")
     order = random.Random(given.seed).sample(range(len(problems)), len(problems))
@@ -120,6 +138,8 @@ def main():
 
     # The workers are forked before anything here touches the GPU.
     torch.set_num_threads(1)
+    gc.freeze()
+    session.chooser = Remembering()
     is_met, start = True, time.perf_counter()
     with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("fork")) as pool:
         if chosen := order[: given.compile]:

@@ -61,6 +61,7 @@ class Derivative:
         statistics |= hoisted & dependents(self._nodes, (node for node in self._nodes if isinstance(node, Dot)))
         _, gradients = self._pull_back(self.differentiable)
         holders = {node: node for node in statistics} | holders
+        holders |= {x: holders[x.operands[0]] for x in statistics if isinstance(x, Saved) and x.operands[0] in holders}
         needed = topological(gradients, holders.keys() | sources.keys())
         held = {node: holders[node] for node in needed if node in holders and node not in sources}
         extra = {
@@ -103,12 +104,9 @@ def _input_like(output: Output, name: str) -> Input:
 
 
 def _is_statistic(node: Node) -> bool:
-    """A window is computed again, but for the place of its maximum, which takes a byte."""
-    match node:
-        case Pick(operands=(source,)):
-            return not isinstance(source, Window)
-        case Map(op="cast", operands=(Pick(operands=(Window(),)) as place,)):
-            return place.which == 1
+    """A window is computed again."""
+    if isinstance(node, Pick):
+        return not isinstance(node.operands[0], Window)
     return isinstance(node, Dot | Saved) and not isinstance(node, Scores)
 
 

@@ -29,10 +29,11 @@ from dnnc.ir.graph import (
     topological,
     without_views,
 )
-from dnnc.ir.groups import Element, Group, spread, without_ones
+from dnnc.ir.groups import Element, Group, without_ones
 from dnnc.ir.maps import is_widening
 from dnnc.ir.printer import print_op, print_shaped
 from dnnc.ir.views import replaced
+from dnnc.passes.agenda import Agenda
 from dnnc.passes.ancestry import CHEAP_OPS, trace_ancestry
 from dnnc.passes.order import around_scans, pair_scans
 from dnnc.passes.uses import (
@@ -45,6 +46,7 @@ from dnnc.passes.uses import (
     is_a_tile_of_scores,
     is_once_a_column,
     is_one_to_one,
+    is_walked_twice,
     keep_only,
     matrix_axes,
     visits_once,
@@ -53,7 +55,6 @@ from dnnc.passes.uses import (
 from dnnc.verbose import log
 
 _MOST_WINDOW_REPEATS = 11
-_MOST_WRITES = 8
 _MOST_NESTING = 3
 
 
@@ -76,10 +77,7 @@ class _Fuser:
         self.uses: dict[Node, dict[Use, None]] = defaultdict(dict)
         self.wanted: dict[Group, set[Node]] = defaultdict(set)
         self.read_whole: set[Node] = set()
-        self.groups: dict[Group, int] = {}
-        """Each with a number that is larger the earlier it runs."""
-        self.turn = 0
-        self.sinks: dict[Group, None] = {}
+        self.agenda = Agenda(self.ancestry)
         self.picks: dict[Node, list[Node]] = defaultdict(list)
         for node in self.nodes:
             if isinstance(node, Pick):
@@ -89,10 +87,10 @@ class _Fuser:
         for node in reversed(self.nodes):
             if not isinstance(node, Pick):
                 self._place(node, self.picks.get(node, [node]))
-        return sorted(self.groups, key=self.groups.__getitem__, reverse=True)
+        return list(reversed(self.agenda.turns))
 
     def _place(self, node: Node, results: list[Node]) -> None:
-        if self.ancestry[node].is_made_of_scores:
+        if self.ancestry[node].scores:
             self._compute_in_blends(node)
         if not self._uses(results) and self.stored.isdisjoint(results):
             return
@@ -115,7 +113,8 @@ class _Fuser:
             if uses := self._uses(results):
                 log("unfused", f"{_title(node, results)} in @{self.name}: {refusal}")
             self._load(results)
-            self._write(node, [r for r in results if r in self.stored or self.uses[r]], [self._home(node, not uses)])
+            home = self.agenda.home(node, {use.group for use in uses})
+            self._write(node, [r for r in results if r in self.stored or self.uses[r]], [home])
 
     def _uses(self, results: list[Node]) -> list[Use]:
         return list({use: None for result in results for use in self.uses[result]})
@@ -133,10 +132,10 @@ class _Fuser:
         is_stored = not self.stored.isdisjoint(results)
         if is_stored and not (len(uses) == 1 and visits_once(node, uses[0], bool(ancestry.reductions))):
             return "it is a result or a product's costly factor, and its readers do not visit each element once"
-        is_epilogue = in_one_group and not uses[0].group.scatters and all(can_multiply(node, use) for use in uses)
+        is_epilogue = in_one_group and self._may_multiply(uses[0].group) and all(can_multiply(node, x) for x in uses)
         if isinstance(node, Dot):
             if not is_epilogue:
-                return "a product joins only one kernel, which reduces nothing and wants no element twice"
+                return "a product joins only one kernel, which reduces and draws nothing, and wants no element twice"
             fits = agree_on_a_matrix(node, uses)
             return None if fits else "its reader would have too many products, or ones of different rows and columns"
         if is_widening(node) and node.operands[0].name and isinstance(node.operands[0], Map) and not is_stored:
@@ -151,9 +150,14 @@ class _Fuser:
             return "every row of a tile of scores would divide again"
         if ancestry.has_window and any(window_repeats(use) > _MOST_WINDOW_REPEATS for use in uses):
             return f"its window would be computed more than {_MOST_WINDOW_REPEATS} times inside another"
+        if isinstance(node, Window) and any(map(is_walked_twice, uses)):
+            return "its reader would compute it twice, and with no patches"
         is_cheap = ancestry.ops <= CHEAP_OPS and not (ancestry.has_window or ancestry.follows_product)
         fits = is_cheap or (in_one_group and len(uses) <= MOST_REPEATS)
         return None if fits else f"it is too costly to compute in {len(uses)} places"
+
+    def _may_multiply(self, group: Group) -> bool:
+        return not (group.scatters or self.ancestry[group.writes[0].node].is_laborious)
 
     def _compute_in_blends(self, node: Node) -> None:
         for use in list(self.uses[node]):
@@ -190,20 +194,20 @@ class _Fuser:
         wide = [group for group in fitting if len(group.axes) > len(indices(*readers[group][0].at))]
         if not wide and len(readers) > 1:
             return []
-        host = max(wide or fitting, key=self.groups.__getitem__)
+        host = max(wide or fitting, key=self.agenda.turns.__getitem__)
         uses = readers.pop(host)
         if readers or not self.stored.isdisjoint(results):
             if uses[1:] or not is_one_to_one(node, uses[0].at):
                 return []
             riders = [group for group in readers if not host.matrix and self._can_ride(node, readers[group])]
-            is_late = any(self.groups[group] > self.groups[host] for group in readers.keys() - riders)
+            is_late = any(self.agenda.turns[group] > self.agenda.turns[host] for group in readers.keys() - riders)
             if (is_late and not _reads_only_inputs(host)) or not visits_once(node, uses[0], may_set_rows=True):
                 return []
             for group in riders:
                 pairs = zip(map(only_atom, readers[group][0].at), uses[0].at, strict=True)
                 self._move(group, host, {axis: i for axis, i in pairs if isinstance(axis, Index)})
             if is_late:
-                self._run_first(host)
+                self.agenda.run_first(host)
         return uses
 
     def _can_ride(self, node: Node, uses: list[Use]) -> bool:
@@ -211,7 +215,7 @@ class _Fuser:
         group, at = uses[0]
         is_plain = not (group.spaces or group.matrix or group.windows or group.lookups or uses[1:])
         has_rows = is_one_to_one(node, at) and set(map(only_atom, at)) - {None} == set(group.axes)
-        return is_plain and has_rows and group in self.sinks and _reads_only_inputs(group)
+        return is_plain and has_rows and group in self.agenda.sinks and _reads_only_inputs(group)
 
     def _move(self, group: Group, into: Group, bindings: Mapping[Index, Size]) -> None:
         """Restates all that a group without reductions or products has and wants, over other axes."""
@@ -224,10 +228,7 @@ class _Fuser:
             self.uses[node] = dict.fromkeys(moved)
         if into is not group:
             self.wanted[into] |= self.wanted.pop(group)
-            del self.groups[group], self.sinks[group]
-
-    def _run_first(self, group: Group) -> None:
-        self.groups[group] = self.turn = self.turn + 1
+            del self.agenda.turns[group], self.agenda.sinks[group]
 
     def _want(self, node: Node, group: Group, at: Shape) -> None:
         self.uses[node][Use(group, at)] = None
@@ -243,30 +244,8 @@ class _Fuser:
             use.group.writes += [Element(result, use.at) for result in results]
             self._compute(node, use)
 
-    def _home(self, node: Node, is_sink: bool) -> Use:
-        """A new group; or, for a result that nothing reads, that of another such result of the same inputs."""
-        shape, own = node.operands[0].shape if isinstance(node, Scatter) else node.shape, self.ancestry[node]
-        for group in self.sinks if is_sink else ():
-            theirs = self.ancestry[group.writes[0].node]
-            if without_ones(shape) != tuple(axis.extent for axis in group.axes) or own.reductions != theirs.reductions:
-                continue
-            use = Use(group, spread(group.axes, shape))
-            are_blends = own.blends and own.blends == theirs.blends and not (own.reductions or isinstance(node, Dot))
-            if (
-                (not isinstance(node, Reduce) or isinstance(node, Window) or are_once_a_row(node, [use]))
-                and (are_blends or not (own.follows_product or theirs.follows_product or group.matrix))
-                and own.inputs & theirs.inputs
-                and len(group.writes) < _MOST_WRITES
-            ):
-                return use
-        axes = tuple(Index(f"a{dim}", extent) for dim, extent in enumerate(without_ones(shape)))
-        self._run_first(group := Group(axes, axes))
-        if is_sink:
-            self.sinks[group] = None
-        return Use(group, spread(axes, shape))
-
     def _start_recurrence(self, node: Scan, results: list[Node]) -> None:
-        self._run_first(group := Group((), (), writes=[Element(result, ()) for result in results]))
+        self.agenda.run_first(group := Group((), (), writes=[Element(result, ()) for result in results]))
         for source in node.operands:
             while isinstance(source, View) or is_widening(source):
                 (source,) = source.operands

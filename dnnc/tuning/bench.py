@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 
 import torch
 
 from dnnc.ir import expr
-from dnnc.ir.graph import Dot
+from dnnc.ir.dtypes import DType
+from dnnc.ir.graph import Dot, Node
+from dnnc.ir.maps import is_widening
 from dnnc.lowering.region import Region
 from dnnc.lowering.target import Buffer
 from dnnc.runtime.buffers import Allocation
@@ -33,10 +36,10 @@ class Bench:
         for buffer in _statistics(region):
             self._tensors[buffer].abs_().add_(1)
         self._written = [region.buffers[write.node] for write in region.group.writes]
+        self._precisions = {region.buffers[node]: _precision(node) for node, _ in region.group.writes}
         self._tolerance = Tolerance(region.group.nodes())
         self._drift = _drift(region)
         self._expected: list[torch.Tensor] = []
-        self._checks = 0
         self.bytes = sum(tensor.nbytes for tensor in self._tensors.values())
 
     def runner(self, launches: Sequence[Launch], binaries: Sequence[Binary] = ()) -> Callable[[], object]:
@@ -47,10 +50,12 @@ class Bench:
 
     def is_right(self, run: Callable[[], object]) -> bool:
         """The first that is asked about is the reference. Another is not right if its scratch does not fit."""
-        self._checks += 1
         results = [self._tensors[buffer] for buffer in self._written]
-        for result, buffer in zip(results, self._written, strict=True):
-            result.fill_(0 if buffer.zeroed else float("nan") if result.is_floating_point() else self._checks % 2)
+        for result, buffer, want in zip_longest(results, self._written, self._expected):
+            if buffer.zeroed or result.is_floating_point() or want is None:
+                result.fill_(float("nan") if result.is_floating_point() and not buffer.zeroed else 0)
+            else:
+                result.copy_(_far_from(want))
         try:
             run()
         except torch.OutOfMemoryError:
@@ -63,10 +68,25 @@ class Bench:
     def _agree(self, got: torch.Tensor, want: torch.Tensor, buffer: Buffer) -> bool:
         if torch.equal(got, want):
             return True
+        if not buffer.zeroed and _is_unwritten(got, want).any():  # the tolerance lets a few elements be far off
+            return False
         if got.dtype is torch.half:  # made-up statistics can take results to where a last place decides on overflow
             got, want = (x.clamp(-_LARGEST_HALF, _LARGEST_HALF) for x in (got, want))
         noise = self._drift and self._drift * float(want.float().abs().nanmean())
-        return self._tolerance.error(got, want, buffer.dtype, noise) <= 1
+        return self._tolerance.error(got, want, self._precisions[buffer], noise) <= 1
+
+
+def _precision(node: Node) -> DType:
+    """Under autocast, a weight's gradient is rounded to 16 bits and then widened."""
+    return node.operands[0].dtype if is_widening(node) and node.operands[0].dtype.bits == 16 else node.dtype
+
+
+def _far_from(integers: torch.Tensor) -> torch.Tensor:
+    return ~integers if integers.dtype is torch.bool else integers ^ 64
+
+
+def _is_unwritten(got: torch.Tensor, want: torch.Tensor) -> torch.Tensor:
+    return (got != got) & (want == want) if got.is_floating_point() else got == _far_from(want)
 
 
 def _statistics(region: Region) -> set[Buffer]:

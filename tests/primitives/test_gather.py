@@ -49,6 +49,14 @@ def test_the_gradient_of_repeated_indices_is_accurate_and_heeds_no_order():
     assert_same(gradient(4, index[order], cotangent[order]), found)
 
 
+@pytest.mark.parametrize(("rows", "count"), [(3, 40), (50, 12), (12, 50)])
+def test_an_embeddings_gradient(rows, count):
+    function = compiled(f"%x: f32[{rows}, 6], %index: s64[{count}, 1]", "%y = gather(%x, %index, axis = 0)")
+    index = torch.cat([torch.randint(-1, rows // 2 + 1, (count - 1, 1)), torch.tensor([[rows]])]).to(DEVICE)
+    is_there = (index >= 0) & (index < rows)
+    assert_matches(lambda x: function(x, index), lambda x: x[index[:, 0] % rows] * is_there, randn(rows, 6))
+
+
 def test_gradients_that_are_not_finite():
     index, cotangent = torch.arange(10, device=DEVICE) // 2, tensor([INF, 1, -INF, -INF, INF, -INF, NAN, 1, 2, 3])
     assert_same(gradient(6, index, cotangent), [INF, -INF, NAN, NAN, 5, 0])
@@ -57,6 +65,11 @@ def test_gradients_that_are_not_finite():
 @pytest.mark.parametrize("x", ["f16[N, 200]{ba}", "f8_e5m2[N, 200]", "s64[N, 200]", "u4[N, 200]", "f32[3, 200]{aB16b}"])
 def test_types_and_layouts(x):
     check(compiled(f"%x: {x}, %index: u8[1, K]", "%y = gather(%x, %index, axis = 1)"), N=3, K=12)
+
+
+def test_the_infinities_of_f8_e5m2_are_gathered():
+    x = tensor([INF, 1, -INF]).to(torch.float8_e5m2)
+    assert_same(ops.gather(x, tensor([2, 0, 9], torch.int32), 0).float(), [-INF, INF, 0])
 
 
 def test_in_place():

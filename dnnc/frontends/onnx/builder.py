@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
-from dnnc.errors import Location
+from dnnc.errors import Error, Location
 from dnnc.frontends.onnx import tensors
 from dnnc.frontends.onnx.folding import Folder, Unfolded
-from dnnc.frontends.onnx.values import Operand, Value
-from dnnc.ir.dtypes import S32, DType
+from dnnc.frontends.onnx.values import Operand, Tie, Value
+from dnnc.ir import limits
+from dnnc.ir.dtypes import S32, S64, DType
 from dnnc.ir.expr import Expr, Shape, Size, Symbol, Unresolved, of, only_atom, symbols
 from dnnc.ir.graph import Input
 from dnnc.ir.program import Argument, Call, Function, FunctionName, Module, Parameter, Statement, Type, ValueName, Word
@@ -48,6 +52,11 @@ def _item(x: Any) -> Any:
     return ValueName(x.name) if isinstance(x, Value) else Word(x) if isinstance(x, str) else x
 
 
+def _union(a: frozenset[str], b: frozenset[str]) -> frozenset[str]:
+    """Mostly one of the two, since a set for each value would take memory for values times inputs."""
+    return a if b <= a else b if a <= b else a | b
+
+
 def _is_name(size: Size) -> bool:
     return isinstance(only_atom(size), Symbol)
 
@@ -60,11 +69,16 @@ class Builder:
         self.location: Location | None = None
         """Where a call finds fault with the new statements."""
         self.folder = Folder()
+        self.ties: list[tuple[Symbol, Size]] = []
+        """Inputs' dims that were found to equal other sizes."""
+        self.ops = 0
+        """How many statements were added, be they needed or not."""
         self._scope, self._reserved, self._is_exact = Scope(Module(), {}), reserved, is_exact
         self._steps: list[_Step] = []
         self._parameters: dict[Value, Input] = {}
         self._assumptions: dict[Size, Value] = {}
         self._counter = itertools.count()
+        self._draws = itertools.count()
 
     def input(self, name: str, dtype: DType, shape: Shape) -> Value:
         self._scope.dims |= {symbol.name: of(symbol) for symbol in symbols(*shape)}
@@ -80,6 +94,15 @@ class Builder:
     def full(self, number: Operand, dtype: DType, shape: Sequence[Size] = ()) -> Value:
         return self.op("broadcast", number, shape=tuple(shape), dtype=dtype)
 
+    def random(self, like: Value, seed: int | None) -> Value:
+        """A draw for each element. A function keeps no state, so it takes a seed of the call's as its last input."""
+        return self._seed.op("random", like=like, stream=zlib.crc32(f"{seed} {next(self._draws)}".encode()) >> 1)
+
+    @functools.cached_property
+    def _seed(self) -> Value:
+        names = ("seed" + "_" * n for n in itertools.count())
+        return self.input(next(name for name in names if name not in self._reserved), S64, ())
+
     def op(self, op: str, /, *operands: Operand | None, **named: Any) -> Value:
         return self.results(op, 1, *operands, **named)[0]
 
@@ -94,6 +117,8 @@ class Builder:
         **named: Any,
     ) -> list[Value]:
         """`expect` is the shape of the result, for a primitive that cannot find it until the call gives the sizes."""
+        self.ops += 1
+        limits.OPS.check(self.ops)
         arguments = [(key, x) for key, x in [*((None, x) for x in operands), *named.items()] if x is not None]
         step, names = _Step(op, arguments, dtype, [], self.location), [self._fresh() for _ in range(count)]
         try:
@@ -102,7 +127,7 @@ class Builder:
             if (expect := named.get("shape", expect)) is None or count > 1:
                 raise Unfolded(f"`{op}` needs the size of {', '.join(sorted(unresolved.names))}") from None
             self._scope.values[names[0]] = Input(dtype or step.operands()[0].dtype, expect, (), name=names[0])
-        inputs = frozenset().union(*(x.inputs for x in step.operands()))
+        inputs = functools.reduce(_union, (x.inputs for x in step.operands()), frozenset[str]())
         reads_dims = any(isinstance(x, Expr) for x in operands) or any(x.reads_dims for x in step.operands())
         step.results.extend(Value(self, name, self._scope.values[name], inputs, reads_dims) for name in names)
         self._steps.append(step)
@@ -115,6 +140,20 @@ class Builder:
         if size not in self._assumptions and (place := self.location):
             self.location = replace(place, text=f"{place.text} is taken only where {size} >= 0")
             self._assumptions[size], self.location = self.op("iota", shape=(size,), axis=0, dtype=S32), place
+
+    @contextlib.contextmanager
+    def finding_ties(self) -> Iterator[None]:
+        """Goes on after a tie, and then raises all of a graph's at once, since each start costs a whole import."""
+        if self.ties:  # those of the graph round this one may decide whether it runs
+            raise Tie(self.ties)
+        try:
+            yield
+        except (Error, Tie):
+            if not self.ties:
+                raise
+        if found := self.ties:
+            self.ties = []
+            raise Tie(found)
 
     def scan(
         self,

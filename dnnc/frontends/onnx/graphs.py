@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ from dnnc.frontends.onnx.rules import RULES
 from dnnc.frontends.onnx.rules.table import named_arguments
 from dnnc.frontends.onnx.tensors import CODES, dtype_of
 from dnnc.frontends.onnx.values import Value
+from dnnc.ir import limits
 from dnnc.ir.expr import Unresolved
 
 DOMAINS = ("", "ai.onnx")
@@ -66,7 +68,8 @@ class Frame:
         for name, tensor in tensors.items():
             with blaming(f"initializer {name!r}"):
                 self._define(name, self.builder.weight(*_array(tensor), name * self.keeps_names))
-        return self._run_nodes(graph.node, [output.name for output in graph.output])
+        with self.builder.finding_ties():
+            return self._run_nodes(graph.node, [output.name for output in graph.output])
 
     def _run_nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Value]:
         for number, node in enumerate(nodes, 1):
@@ -179,6 +182,7 @@ def _array(tensor: TensorProto | onnx.SparseTensorProto) -> tuple[Any, Any]:
             raise Error("its data is in another file, which has not been loaded")
         return numpy_helper.to_array(tensor), dtype_of(tensor.data_type)
     (values, dtype), (places, _) = _array(tensor.values), _array(tensor.indices)
+    limits.MODEL_BYTES.check(math.prod(tensor.dims) * values.itemsize)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     dense[tuple(places.T) if places.ndim == 2 else np.unravel_index(places, dense.shape)] = values
     return dense, dtype

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 class Tie(Exception):
-    """An input's dim must equal this size. The import starts again with it so."""
+    """Inputs' dims must equal these sizes. The import starts again with them so."""
 
-    def __init__(self, symbol: Symbol, size: Size) -> None:
-        self.symbol, self.size = symbol, size
+    def __init__(self, ties: Sequence[tuple[Symbol, Size]]) -> None:
+        self.ties = ties
 
 
 @dataclass(eq=False)
@@ -76,7 +76,10 @@ class Value:
             return self
         for a, b in ((own, extent), (extent, own)):
             if isinstance(symbol := only_atom(a), Symbol) and (isinstance(b, int) or isinstance(only_atom(b), Symbol)):
-                raise Tie(symbol, b)
+                self.builder.ties.append((symbol, b))
+                if b in (0, 1):  # it would change how the dim broadcasts
+                    raise Tie(self.builder.ties)
+                break
         return self.reshape(*replaced(self.shape, self.axis(axis), extent))
 
     def __add__(self, other: Operand) -> Value:

@@ -23,6 +23,8 @@ _REGISTERS = 1 << 16
 _LAVISHNESS = 1.35
 """How many times the registers that it needs the assembler takes."""
 _SCORES_PER_US = 1.6e4
+_DRAWS_PER_US = 3e3
+_DRAW_REGISTERS = 2.5
 _STEP_US = 0.25
 _BLOCK_US = 2.0
 _LAUNCH_US = 2.5
@@ -122,7 +124,7 @@ class _Problem:
 
     def registers(self, config: Config) -> float:
         (height, step, width), group = config.lanes, self.region.group
-        tiles = len(group.products) * width + (len(group.scores) + 0.25) * step
+        tiles = len(group.products) * width + (len(group.scores) + 0.25 + _DRAW_REGISTERS * self.region.draws) * step
         held = 0 if self.is_wgmma(config) else sum(self.depths.values()) * self.itemsize / 4
         return (
             height * (tiles * self.words + held) * (2 if self.is_plain else 1) / config.threads
@@ -141,7 +143,7 @@ class _Problem:
         speed = 1.3 if height >= WGMMA_ROWS else 0.8
         flops = 2 * height * step * (sum(self.depths.values()) + len(group.products) * width)
         multiplying, loading = flops / self.rate / speed, self.loaded_bytes(config) / LOADED_BYTES_PER_US
-        elementwise = height * (step + width / 8) / _SCORES_PER_US
+        elementwise = height * (step + width / 8) / _SCORES_PER_US + height * step * self.region.draws / _DRAWS_PER_US
         blocks = self.tiles(config) * config.pieces
         turns = math.ceil(blocks / target.multiprocessors)
         fitting = (
