@@ -95,7 +95,10 @@ class Noisy(Evaluator):
         self.cell_noise = max([2 * _NOISE[F32], *narrow]) * any(x.dtype is F32 for x in node.body.nodes())
         results = super().scan(node, operands)
         self.cell_noise = 0
-        return [self._maybe(y.isinf(), math.nan, y) if self.number and y.is_floating_point() else y for y in results]
+        if not self.number:
+            return results
+        # In parallel over time the steps are summed in another order.
+        return [self._any_zero(self._maybe(y.isinf(), math.nan, y)) if y.is_floating_point() else y for y in results]
 
     def _map(self, node, operands, y):
         x, size = operands[0].double(), y.abs()
