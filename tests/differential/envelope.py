@@ -171,7 +171,7 @@ class Noisy(Evaluator):
         """From -1 to 1, and the same for equal values, so that a scalar op keeps its operands' ties."""
         bits, rng = y.view(torch.int64), random.Random(f"{self.number} {node.op}")
         for _ in range(2):
-            bits = (bits ^ (bits >> 32)) * (rng.getrandbits(62) | 1)
+            bits = (bits ^ (bits >> 32) ^ rng.getrandbits(62)) * (rng.getrandbits(62) | 1)
         return bits.double() / 2**63
 
     def _any_zero(self, y):
