@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dnnc.ir.dtypes import F32
+from dnnc.ir.dtypes import F32, F64
 from dnnc.ir.expr import Size
 from dnnc.ir.graph import Dot
 from dnnc.lowering.builder import Builder
@@ -62,6 +62,8 @@ def prepared(builder: Builder, node: Dot, x: Operand, depth: Size) -> Operand:
     """Lanes past the end of the depth are 0 in both factors, since 0 times junk may be NaN."""
     if (mask := builder.valid(depth)) is not None and not builder.load_as_zero(x, builder.validity(depth)):
         x = convert(builder, builder.select(mask, convert(builder, x, x.dtype.arithmetic), 0), x.dtype)
+    if x.dtype is F64 and x.axes and not is_loaded(builder, x):
+        return builder.apply("as_if_loaded", x, name="factor")
     return builder.apply("to_tf32", x, name="rounded") if node.precision == "tf32" else x
 
 

@@ -41,6 +41,7 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 _INSTRUCTIONS: dict[str, Callable[..., Any]] = {
     **{"ex2.approx.ftz.f32": np.exp2, "lg2.approx.ftz.f32": np.log2},
     **{"rcp.approx.ftz.f32": np.reciprocal, "tanh.approx.f32": np.tanh},
+    "mov.b64": np.copy,
     "cvt.rn.bf16x2.f32": lambda x: x.astype(ml_dtypes.bfloat16).astype(np.float32),
 }
 _stock_dot, _stock_binary, _stock_atomic = _Builder.create_dot, _Builder.binary_op, _Builder.create_atomic_rmw

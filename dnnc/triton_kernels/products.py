@@ -15,6 +15,12 @@ def awaited(total):
 
 
 @triton.jit
+def as_if_loaded(x):
+    """The same f64. Triton lays a factor out for the narrowest load behind it, and then fails to multiply it."""
+    return tl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [x], tl.float64, is_pure=False, pack=1)
+
+
+@triton.jit
 def opaque(count):
     """The same number, since grids have one dim. The assembler takes seconds to unroll a short loop of products."""
     return count * tl.num_programs(1)

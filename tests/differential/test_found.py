@@ -3,7 +3,7 @@
 import pytest
 import torch
 from differential.memory import Memory
-from support import DEVICE, check, compiled, inputs_for, program, tensor
+from support import DEVICE, check, compiled, inputs_for, kernels_for, program, tensor
 
 import dnnc
 from dnnc.lowering.schedules import Config
@@ -66,3 +66,10 @@ def test_the_evaluator_rounds_to_tf32_at_both_ends_of_its_range():
 def test_a_piece_of_one_step_reads_nothing_past_the_keys(choose):
     choose(lambda _: Sweeping("blend", 4, (16, 16, 16), pieces=2, stages=1))
     check_within_bounds(compiled("%q: f32[1, 1, 40, 8], %k: f32[1, 1, 20, 8]", "%y = attention(%q, %k, %k)"))
+
+
+@pytest.mark.parametrize("narrow", ["s8", "f16"])
+def test_an_f64_product_of_a_narrow_factor_compiles(narrow):
+    function = compiled(f"%x: {narrow}[40, 64], %w: f64[64, 32]{{ba}}", "%y = matmul(%x, %w) : f64")
+    assert all(kernel.compile().asm["cubin"] for kernel in kernels_for(function, 90))
+    check(function)
