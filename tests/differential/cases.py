@@ -1,6 +1,7 @@
 """The hypothesis strategy for a whole case: a program, and how it is called."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 
 import hypothesis
@@ -62,6 +63,7 @@ class Case:
 
 def first_value(draft, sizes):
     shape = [draft.pick(choices) for choices in sizes] if sizes else draft.shape(draft.pick(range(1, 6)))
+    draft.most_elements = max(draft.most_elements, (math.prod(shape) + 1) // 2)
     draft.named = {size: f"N{size}" for size in shape if size > 1 and draft.sometimes(4)}
     draft.program.dims = {name: size for size, name in draft.named.items()}
     stored = draft.pick(["s8", "u8", "s32", "f8_e5m2"]) if draft.sometimes(10) else None
@@ -74,7 +76,7 @@ def stored_result(draft, x):
     scale = {"s4": 3, "u4": 3}.get(dtype, 20 if dtype[0] in "su" else 1)
     with contextlib.suppress(Unfit):
         return draft.statement(f"mul({x}, {scale})", dtype + draft.layout(x.shape, dtype))
-    return x
+    return draft.statement(f"reorder({x})", "")
 
 
 @st.composite

@@ -6,6 +6,7 @@ and only an element that cancels, or that lies next to a tie, a kink or an overf
 """
 
 import math
+import random
 
 import torch
 
@@ -71,6 +72,8 @@ class Noisy(Evaluator):
     def __init__(self, sizes, run):
         super().__init__(sizes, CPU)
         self.number, self.generator = run, torch.Generator()
+        self.strength = 0 if run == 4 else 1 if run % 4 else 1 / 16
+        """Some runs do little but round. Only those find where a small term is lost whole, as in `log(1 + x) == 0`."""
         self.cell_noise = 0
         """Inside a recurrence, where functions are quicker, and 16-bit values need only that precision."""
 
@@ -92,7 +95,10 @@ class Noisy(Evaluator):
         self.cell_noise = max([2 * _NOISE[F32], *narrow]) * any(x.dtype is F32 for x in node.body.nodes())
         results = super().scan(node, operands)
         self.cell_noise = 0
-        return [self._maybe(y.isinf(), math.nan, y) if self.number and y.is_floating_point() else y for y in results]
+        if not self.number:
+            return results
+        # In parallel over time the steps are summed in another order.
+        return [self._any_zero(self._maybe(y.isinf(), math.nan, y)) if y.is_floating_point() else y for y in results]
 
     def _map(self, node, operands, y):
         x, size = operands[0].double(), y.abs()
@@ -113,16 +119,13 @@ class Noisy(Evaluator):
         return self._any_zero(self._moved(node, y, size, self.cell_noise))
 
     def _product(self, node, a, b, y):
-        coarse = _coarseness(node) or _coarseness(node.operands[0]) if isinstance(node, Blend) else self.cell_noise
-        least = torch.finfo(node.operands[0].dtype.storage).tiny
-        floor_a, floor_b = (
-            least * (isinstance(node, Blend) or node.precision == "tf32"),
-            least * (node.precision == "tf32"),
-        )
-        size = (a.abs() + floor_a) @ (b.abs() + floor_b)
-        if isinstance(node, Blend) and not b.isfinite().all():  # tiles that are masked whole are skipped
-            y = self._maybe((a == 0).double() @ (~b.isfinite()).double() > 0, 0, y)
-        return self._sum(node, y, size, a.shape[-1], max(coarse, _coarseness(node) * (size.max() < least * 2**12)))
+        """A blend rounds its weights relative to the greatest so far, and skips the tiles that are masked whole."""
+        if not isinstance(node, Blend):
+            return self._sum(node, y, a.abs() @ b.abs(), a.shape[-1], self.cell_noise)
+        weights = node.operands[0]
+        size = (a.abs() + torch.finfo(weights.dtype.storage).tiny) @ b.abs()
+        y = self._maybe((a == 0).double() @ (~b.isfinite()).double() > 0, 0, y)
+        return self._sum(node, y, size, a.shape[-1], _coarseness(node) or _coarseness(weights))
 
     def _reduction(self, node, x, parts):
         first, count = parts[0], x.numel() // max(parts[0].numel(), 1)
@@ -159,9 +162,17 @@ class Noisy(Evaluator):
 
     def _moved(self, node, y, size, noise=0):
         limits = torch.finfo(node.dtype.storage)
-        reach = (max(noise, _NOISE.get(node.dtype, 0)) * size).nan_to_num(0, 0, 0)
-        y = torch.where(reach > 0, y + (reach + limits.tiny * limits.eps) * (2 * self._uniform(y) - 1), y)
+        reach = (self.strength * max(noise, _NOISE.get(node.dtype, 0)) * size).nan_to_num(0, 0, 0)
+        share = self._by_value(node, y) if isinstance(node, Map) and node.dtype in _NOISE else 2 * self._uniform(y) - 1
+        y = torch.where(reach > 0, y + (reach + limits.tiny * limits.eps) * share, y)
         return y.float().double() if node.dtype is F32 else round_to(y, node.dtype)
+
+    def _by_value(self, node, y):
+        """From -1 to 1, and the same for equal values, so that a scalar op keeps its operands' ties."""
+        bits, rng = y.view(torch.int64), random.Random(f"{self.number} {node.op}")
+        for _ in range(2):
+            bits = (bits ^ (bits >> 32) ^ rng.getrandbits(62)) * (rng.getrandbits(62) | 1)
+        return bits.double() / 2**63
 
     def _any_zero(self, y):
         return self._maybe(y == 0, -y, y)
