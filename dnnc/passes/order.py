@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from dnnc.ir.expr import evaluate, product, symbols
 from dnnc.ir.graph import Dot, Scan
 from dnnc.ir.groups import Group
-
-_LIKELY_SIZE = 128
+from dnnc.passes.uses import likely_size
 
 
 def pair_scans(groups: Sequence[Group]) -> Sequence[Group]:
@@ -35,9 +33,8 @@ def around_scans(groups: Sequence[Group]) -> Sequence[Group]:
     read = {source for group in groups for source in sources[group]}
 
     def turn(group: Group) -> tuple[int, int]:
-        size = product(group.writes[0].node.shape)
         last = max(map(places.__getitem__, earlier[group]), default=-1)
-        return last, evaluate(size, dict.fromkeys(symbols(size), _LIKELY_SIZE))
+        return last, likely_size(group.writes[0].node.shape)
 
     return _with_sources(sorted((group for group in groups if group not in read), key=turn), sources)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ MOST_REPEATS = 4
 _MOST_PRODUCTS = 4
 _MOST_COPIES = 16
 _LONGEST_HELD_ROW = 1 << 16
+_LIKELY_DIM = 128
 
 
 class Use(NamedTuple):
@@ -110,8 +111,14 @@ def is_walked_twice(use: Use) -> bool:
     """Whether it lies along rows that are measured and then written, and are too long to stay in registers."""
     group, used = use.group, indices(*use.at)
     space = group.space_of(group.writes[0])
-    length = product(axis.extent for axis in space if isinstance(axis.extent, int))
-    return bool(group.reductions) and used.issuperset(space) and int(length) > _LONGEST_HELD_ROW
+    is_long = likely_size(axis.extent for axis in space) > _LONGEST_HELD_ROW
+    return bool(group.reductions) and used.issuperset(space) and is_long
+
+
+def likely_size(extents: Iterable[Size]) -> int:
+    """The passes do not know a call's sizes."""
+    size = product(extents)
+    return expr.evaluate(size, dict.fromkeys(expr.symbols(size), _LIKELY_DIM))
 
 
 def window_repeats(use: Use) -> int:

@@ -111,6 +111,16 @@ def test_running_statistics_are_updated_together(compile_):
     assert (calls.count("aten::_foreach_copy_"), calls.count("aten::copy")) == (2, 0)
 
 
+def test_inputs_may_swap_their_values(compile_):
+    def swap(x, y):
+        old = x.clone()
+        x.copy_(y.cumsum(0))
+        y.copy_(old)
+        return x * 2
+
+    assert_like_eager(compile_(swap), swap, randn(4), randn(4))
+
+
 def test_a_new_image_size_compiles_again(compile_):
     model = nn.Sequential(nn.Conv2d(2, 2, 3, 2), nn.Tanh(), nn.MaxPool2d(2)).to(DEVICE)
     compiled = compile_(model, dynamic=True)

@@ -72,6 +72,12 @@ def test_dropout_and_the_residual_join_the_norm_in_both_passes(schedule, choose)
     assert_gradients_are_right(function)
 
 
+def test_attention_ends_ahead_of_a_dropout():
+    function = compiled("%x: f32[1, 2, 9, 16], %seed: s64[]", "%y = attention(%x, %x, %x) |> dropout(%seed, p = 0.5)")
+    assert [draws(group) for group in groups_of_both_passes(function)[0] if group.sweep] == [False]
+    assert_gradients_are_right(function)
+
+
 def test_a_layers_split_gradient_is_added_up_as_it_lies(choose):
     choose(lambda legal: next((x for x in legal if x.pieces > 1), legal[0]))
     function = compiled("%x: f32[300, 20], %w: f32[40, 20]", "%t = transpose(%w, order = [1, 0]) %y = matmul(%x, %t)")

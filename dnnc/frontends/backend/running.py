@@ -40,11 +40,10 @@ def _batch_updates(graph: fx.Graph) -> None:
     updates: dict[Any, list[fx.Node]] = {}
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         target, source = node.args
-        if source.target is aten.copy.default and list(source.users) == [node] and source.args[0] is target:
-            node.args = target, source.args[1]
+        if source.target is aten.copy.default and _is_an_update(source, target):
+            node.args = target, source.args[1]  # functionalization had put a copy between
             graph.erase_node(source)
-            source = node.args[1]
-        if not node.users and _comes_from_a_region(source):
+        if not node.users and _comes_from_a_region(node.args[1]):
             updates.setdefault((target.meta["val"].dtype, target.meta["val"].device), []).append(node)
     for nodes in updates.values():
         with graph.inserting_after(nodes[-1]):
@@ -53,5 +52,9 @@ def _batch_updates(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def _comes_from_a_region(node: fx.Node) -> bool:
-    return any(source.target in _PASSES for source in node.all_input_nodes)
+def _is_an_update(copy: fx.Node, target: fx.Node) -> bool:
+    return len(copy.users) == 1 and copy.args[0] is target and _comes_from_a_region(copy.args[1])
+
+
+def _comes_from_a_region(value: object) -> bool:
+    return isinstance(value, fx.Node) and any(source.target in _PASSES for source in value.all_input_nodes)
