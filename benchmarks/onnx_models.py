@@ -81,8 +81,7 @@ def images(batch, size=224):
 def export(model, example, path, dims, dynamo):
     """`dims` names the dims of the input that may vary."""
     model.eval()(example)
-    if_possible = dict.fromkeys(dims, torch.export.Dim.AUTO)
-    sizes = {"dynamic_shapes": (if_possible,)} if dynamo else {"dynamic_axes": {"x": dims}}
+    sizes = {"dynamic_shapes": (dims,)} if dynamo else {"dynamic_axes": {"x": dims}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, (example,), path, input_names=["x"], dynamo=dynamo, verbose=False, **sizes)
     return path
@@ -109,6 +108,7 @@ MODELS = {
 def compare(name, exporter):
     """A row of the table for each input."""
     make, dims, draw = MODELS[name]
+    dims = {0: dims[0]} if EXPORTERS[exporter] else dims  # the newer one cannot leave an LSTM's time open
     torch.manual_seed(0)
     inputs, rows = draw(), []
     with tempfile.TemporaryDirectory() as folder:
@@ -116,7 +116,6 @@ def compare(name, exporter):
         start = time.perf_counter()
         function = dnnc.compile(dnnc.load(path))
         seconds = time.perf_counter() - start
-        # The newer exporter may fix a dim that it was asked to leave open.
         fixed = [(axis, n) for axis, n in enumerate(function.parameters[0].type.dims) if isinstance(n, int)]
         for x in inputs:
             for axis, extent in fixed:
