@@ -114,7 +114,7 @@ def _blended(node: Dot, path: Sequence[Node], values: Node) -> Node | None:
     inf_as_zero = getattr(softmax.operands[0].operands[1], "op", "") == "select"
     weights = cast(apply("fast_exp", scores - top) * kept, rounded)
     scale = normalizer(total, inf_as_zero)
-    y = dot(cast(weights, values.dtype), values, node.precision, kind=Blend) * scale
+    y = cast(dot(cast(weights, values.dtype), values, node.precision, kind=Blend) * scale, node.dtype)
 
     def gradients(
         dy: Node, y: Node, scores: Node, values: Node, kept: Node, top: Node, scale: Node

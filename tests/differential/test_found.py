@@ -73,3 +73,7 @@ def test_an_f64_product_of_a_narrow_factor_compiles(narrow):
     function = compiled(f"%x: {narrow}[40, 64], %w: f64[64, 32]{{ba}}", "%y = matmul(%x, %w) : f64")
     assert all(kernel.compile().asm["cubin"] for kernel in kernels_for(function, 90))
     check(function)
+
+
+def test_attention_under_an_f64_mask_still_gives_f32():
+    check(compiled("%x: f32[1, 1, 5, 16], %mask: f64[5, 5]", "%y = attention(%x, %x, %x, %mask) |> softmax(axis = 3)"))
