@@ -12,10 +12,30 @@ _HALF_BY_HALF = (
 _ADDRESS = re.compile(r"(?:bfe\.u32|and\.b32)\s+(%\w+), %\w+, (?:4, 14|16383);")
 _WIDENING = re.compile(r"cvt\.u64\.u32\s+(%\w+), (%\w+);")
 _DESCRIPTOR = re.compile(r"(?:add\.s64|or\.b64)\s+(%\w+), (%\w+), (-?\d{12,});")
+_FLOAT_RESULT = re.compile(r"\.f(?:32|64)\s+(%rd?\d+),")
+_STORE = re.compile(r"((?:@!?%\w+\s+)?\bst\.[\w.:]*\.[bus](8|16|32)\s+\[[^]]*\],)([^;]*);")
 
 
 def avoid_miscompiles(ptx: str) -> str:
-    return _descriptors_by_words(_pairs_by_halves(ptx))
+    return _narrow_stores_of_integers(_descriptors_by_words(_pairs_by_halves(ptx)))
+
+
+def _narrow_stores_of_integers(ptx: str) -> str:
+    """A store may take the low bits of a wider register, as it does after `round_to_byte`.
+
+    Where float arithmetic wrote that register, ptxas 12.8 and 12.9 convert its value instead.
+    """
+    floats = set(_FLOAT_RESULT.findall(ptx))
+
+    def of_integers(found: re.Match[str]) -> str:
+        store, bits, operands = found.groups()
+        wider, width = (r"%rd\d+", 32) if bits == "32" else (r"%rd?\d+", 16)
+        if floats.isdisjoint(registers := dict.fromkeys(re.findall(wider, operands))):
+            return found[0]
+        cuts = (f".reg .b{width} {x}_low; cvt.u{width}.u{64 if 'd' in x else 32} {x}_low, {x};" for x in registers)
+        return f"{{ {' '.join(cuts)} {store}{re.sub(wider, lambda x: f'{x[0]}_low', operands)}; }}"
+
+    return _STORE.sub(of_integers, ptx)
 
 
 def _descriptors_by_words(ptx: str) -> str:
