@@ -154,6 +154,7 @@ def costs(make, size):
 
 
 def main():
+    torch.set_num_threads(1)  # a forked process would wait for threads that it lacks
     print("| input | sizes | seconds | ratio | MB | ratio |\n| --- | ---: | ---: | ---: | ---: | ---: |")
     ratios = []
     for name, (make, size) in INPUTS.items():
